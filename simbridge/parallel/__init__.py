@@ -1,1 +1,1 @@
-"""Processes that do a share of the work, on this machine or on a cluster."""
+"""Worker pools on this machine or on a Ray cluster, and the scheduler that assigns jobs to them."""

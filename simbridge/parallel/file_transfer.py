@@ -1,4 +1,4 @@
-"""Files that a worker needs, wherever it runs."""
+"""Bundles of the files that a worker needs, which are copied to it if it runs on another machine."""
 
 import os
 import site
@@ -28,24 +28,23 @@ class FileBundle:
 
     def locate(self) -> Path:
         """Return the folder that holds the files on this machine."""
-        return (
-            self.path_in(Path(os.environ[STAGING_VARIABLE]))
-            if STAGING_VARIABLE in os.environ
-            else self.folder
-        )
+        staging = os.environ.get(STAGING_VARIABLE)
+        return self.folder if staging is None else self.path_in(Path(staging))
 
 
 def bundle_user_code() -> list[FileBundle]:
-    """Bundle the modules and imported packages of each import folder that is not part of an installation."""
+    """Bundle the user's code: the modules and imported packages in each folder outside the installation."""
     installed = (sys.prefix, sys.base_prefix, site.getusersitepackages(), *site.getsitepackages())
     packages: dict[Path, set[Path]] = defaultdict(set)
     for name, module in list(sys.modules.items()):
-        file, top = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]
+        file = getattr(module, "__dict__", {}).get("__file__")
+        top = name.partition(".")[0]
         if not isinstance(file, str) or top in OUR_PACKAGES or top.startswith("__"):
             continue
-        path, depth = Path(file), name.count(".") + (Path(file).stem == "__init__")
-        is_loose = path.is_absolute() and not any(map(path.is_relative_to, installed))
-        if is_loose and path.suffix == ".py" and depth < len(path.parents):
+        path = Path(file)
+        depth = name.count(".") + (path.stem == "__init__")
+        is_user_file = path.is_absolute() and not any(map(path.is_relative_to, installed))
+        if is_user_file and path.suffix == ".py" and depth < len(path.parents):
             packages[path.parents[depth]].add(path.parents[depth] / top)
     bundles = []
     for root, folders in packages.items():

@@ -37,7 +37,9 @@ with require_extra("ray", "--ray"):
 logger = logging.getLogger(__name__)
 
 START_CLUSTER_ADVICE = "Start one with `ray start --head`, or set RAY_ADDRESS to its head."
-CONNECT_TIMEOUT_S, CLOSE_TIMEOUT_S, WAIT_WARNING_DELAY_S = 5.0, 10.0, 60.0
+CONNECT_TIMEOUT_S = 5.0
+CLOSE_TIMEOUT_S = 10.0
+WAIT_WARNING_DELAY_S = 60.0
 MAX_FAILED_STARTS = 3
 STAGING_PREFIX = f"simbridge-staging-{os.getuid()}-"
 
@@ -53,14 +55,14 @@ def plan_actors(
 ) -> list[ActorRequest]:
     """Spread the workers over the nodes. Those that do not fit wait for the cluster to grow."""
     by_node = []
-    for node, has in nodes.items():
-        cores, gpus = int(has.get("CPU", 0)), int(has.get("GPU", 0)) * (device != "cpu")
+    for node, capacity in nodes.items():
+        cores = int(capacity.get("CPU", 0))
+        gpus = 0 if device == "cpu" else int(capacity.get("GPU", 0))
         if cores and (gpus or device != "cuda"):
-            count = resources.count_fitting(cores, has.get("memory", math.inf), gpus)
+            count = resources.count_fitting(cores, capacity.get("memory", math.inf), gpus)
             if workers is not None:
-                count = min(
-                    cores, resources.max_per_gpu * gpus or cores, max(count, math.ceil(workers / len(nodes)))
-                )
+                wanted_count = max(count, math.ceil(workers / len(nodes)))
+                count = min(cores, resources.max_per_gpu * gpus or cores, wanted_count)
             share = math.floor(1e4 / math.ceil(count / gpus)) / 1e4 if gpus else 0.0
             by_node.append([ActorRequest(node, cores // count, share)] * count)
     if not by_node:
@@ -94,7 +96,8 @@ class RayPool(Generic[W]):
         self._starting: dict[Any, int] = {}
         self._busy: dict[Any, int] = {}
         self._sent: dict[FileBundle, Any] = {}
-        self._failed_starts, self._obstacles = [0] * len(self._requests), set[str]()
+        self._failed_starts = [0] * len(self._requests)
+        self._problems: set[str] = set()
         for index in range(len(self._requests)):
             self._start(index)
         used = len({request.node for request in self._requests} - {None})
@@ -116,7 +119,8 @@ class RayPool(Generic[W]):
         self._busy[self._actors[index].call.remote(cloudpickle.dumps(call), inside)] = index
 
     def collect(self) -> dict[int, Any]:
-        since, ready = time.monotonic(), list[Any]()
+        since = time.monotonic()
+        ready: list[Any] = []
         while not ready:
             ready, _ = ray.wait([*self._busy, *self._starting], timeout=1.0)
             if not self._busy and time.monotonic() - since > WAIT_WARNING_DELAY_S:
@@ -149,47 +153,45 @@ class RayPool(Generic[W]):
         if index in self._actors:
             ray.kill(self._actors[index])
         node, cores, gpus = self._requests[index]
-        placing = NodeAffinitySchedulingStrategy(node, soft=True) if node else "SPREAD"
-        kind: Any = ray.remote(WorkerActor).options(
-            num_cpus=cores, num_gpus=gpus, scheduling_strategy=placing
-        )
-        self._actors[index] = actor = kind.remote(
-            self._run, self._make, cores, self._single_use, Path.cwd(), self._device
-        )
-        self._starting[actor.find_obstacle.remote(version("simbridge"), self._shared)] = index
+        strategy = NodeAffinitySchedulingStrategy(node, soft=True) if node else "SPREAD"
+        actor_class: Any = ray.remote(WorkerActor)
+        factory = actor_class.options(num_cpus=cores, num_gpus=gpus, scheduling_strategy=strategy)
+        actor = factory.remote(self._run, self._make, cores, self._single_use, Path.cwd(), self._device)
+        self._actors[index] = actor
+        self._starting[actor.check_node.remote(version("simbridge"), self._shared)] = index
 
     def _finish_start(self, index: int, answer: Any) -> None:
         try:
-            obstacle = ray.get(answer)
+            problem = ray.get(answer)
         except RayError as error:
             self._failed_starts[index] += 1
             if self._failed_starts[index] < MAX_FAILED_STARTS:
                 return self._start(index)
-            obstacle = f"a worker does not start there ({str(error).strip().splitlines()[-1]:.200})"
-        if not obstacle:
+            problem = f"a worker does not start there ({str(error).strip().splitlines()[-1]:.200})"
+        if not problem:
             self._failed_starts[index] = 0
             return None
         ray.kill(self._actors.pop(index))
         if not self._actors:
             raise InputError(
-                f"No node of the Ray cluster can take part: {obstacle}. Each needs this simbridge installed"
+                f"No node of the Ray cluster can take part: {problem}. Each needs this simbridge installed"
                 + (", and the scans and the output folder at the same paths." if self._shared else ".")
             )
-        if obstacle not in self._obstacles:
-            self._obstacles.add(obstacle)
-            logger.warning("A node of the Ray cluster is left out: %s.", obstacle)
+        if problem not in self._problems:
+            self._problems.add(problem)
+            logger.warning("A node of the Ray cluster is left out: %s.", problem)
         return None
 
 
 def _connect() -> bool:
-    """Connect to the cluster, and return whether this process was not yet connected."""
+    """Connect to the cluster unless this process already has, and return whether it did so now."""
     if ray.is_initialized():
         return False
     address = os.environ.get("RAY_ADDRESS") or "auto"
     if address == "local":
         raise InputError(f"RAY_ADDRESS is 'local', which is no running cluster. {START_CLUSTER_ADVICE}")
     try:
-        # Ray would try for many minutes.
+        # Check the port first, since Ray would keep retrying for many minutes.
         if given := re.fullmatch(r"(?:ray://)?\[?([^/]+?)\]?:(\d+)", address):
             socket.create_connection((given[1], int(given[2])), CONNECT_TIMEOUT_S).close()
         ray.init(address, logging_level=logging.ERROR)
@@ -207,13 +209,13 @@ def _connect() -> bool:
 class WorkerActor:
     """The Ray actor on a cluster node. It unpacks file bundles and keeps one worker process.
 
-    The work does not run in the actor itself, so a crashing policy can be told from a lost node.
+    The work does not run in the actor itself, so a crashing policy can be told from a lost node. `folder` is
+    the command's working directory, which the worker uses if this node has it too.
     """
 
     def __init__(
         self, run: str, make: Callable[[], Any], threads: int, single_use: bool, folder: Path, device: str
     ) -> None:
-        """`folder` is the command's working directory, which the worker uses if this node has it too."""
         remove_abandoned_folders(STAGING_PREFIX)
         node = ray.get_runtime_context().get_node_id()[:12]
         self._staging = Path(tempfile.gettempdir(), f"{STAGING_PREFIX}{run}-{node}")
@@ -221,20 +223,18 @@ class WorkerActor:
         with suppress(OSError):
             os.chdir(folder)
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "") if ray.get_gpu_ids() else ""
-        environment = make_worker_environment(threads, gpus) | {
-            STAGING_VARIABLE: str(self._staging),
-            DEVICE_VARIABLE: device,
-        }
+        environment = make_worker_environment(threads, gpus)
+        environment |= {STAGING_VARIABLE: str(self._staging), DEVICE_VARIABLE: device}
         self._pool = ProcessPool(make, [environment], runs_user_code=False, single_use=single_use)
 
-    def find_obstacle(self, drivers_version: str, paths: Sequence[Path]) -> str:
+    def check_node(self, driver_version: str, paths: Sequence[Path]) -> str:
         """Return the reason why this node cannot take part, or "" if it can."""
-        if version("simbridge") != drivers_version:
-            return f"it has simbridge {version('simbridge')}, not {drivers_version}"
+        if version("simbridge") != driver_version:
+            return f"it has simbridge {version('simbridge')}, not {driver_version}"
         return next((f"it does not see {path}" for path in paths if not path.exists()), "")
 
     def call(self, pickled: bytes, bundles: Sequence[tuple[FileBundle, Any]]) -> tuple[Any, Exception | None]:
-        """Return the pickled result or the worker's death, or else an error and its cause."""
+        """Run a call. Return (its pickled result or a `WorkerDiedError`, None), or (an error, its cause)."""
         try:
             for bundle, contents in bundles:
                 self._unpack(bundle, contents)
@@ -250,15 +250,15 @@ class WorkerActor:
 
     def _unpack(self, bundle: FileBundle, contents: Any) -> None:
         """Write a bundle's files, unless another actor on this node already has."""
-        place = bundle.path_in(self._staging)
+        folder = bundle.path_in(self._staging)
         with FileLock(self._staging / f"{bundle.label}.lock"):
-            if not place.exists():
-                draft = place.parent / ".draft"
+            if not folder.exists():
+                draft = folder.parent / ".draft"
                 draft.mkdir(parents=True, exist_ok=True)
                 for name, content in zip(bundle.names, ray.get(contents), strict=True):
                     (draft / name).parent.mkdir(parents=True, exist_ok=True)
                     (draft / name).write_bytes(content)
-                draft.rename(place)
+                draft.rename(folder)
 
 
 def _run_pickled(pickled: bytes, worker: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""Each worker's share of a machine's cores and GPUs."""
+"""Decide how many workers fit on a machine, and divide its cores and GPUs among them."""
 
 import logging
 import math
@@ -11,17 +11,12 @@ from reconstruct.runtime.threads import count_usable_cores
 
 logger = logging.getLogger(__name__)
 
-THREAD_COUNT_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "OPENCV_FOR_THREADS_NUM",
-)
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 
 
 @dataclass(frozen=True)
 class WorkerResources:
-    """What one worker needs. It decides the number of workers unless the user gives one."""
+    """The resources that one worker needs. They decide the number of workers unless the user gives one."""
 
     cores: int
     gigabytes: float
@@ -38,7 +33,7 @@ ROLLOUT_RESOURCES = WorkerResources(cores=1, gigabytes=1.0, max_per_gpu=8)
 
 
 def make_worker_environment(threads: int, gpu: str | None) -> dict[str, str]:
-    counts = dict.fromkeys(THREAD_COUNT_VARIABLES, str(threads))
+    counts = dict.fromkeys(THREAD_VARIABLES, str(threads))
     return counts if gpu is None else counts | {"CUDA_VISIBLE_DEVICES": gpu}
 
 

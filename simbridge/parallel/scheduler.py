@@ -1,4 +1,4 @@
-"""Assign jobs to a pool's workers as they become idle, and retry the jobs of workers that were lost."""
+"""Open a worker pool, assign jobs to its workers as they become idle, and retry the jobs of lost workers."""
 
 import logging
 import signal
@@ -15,10 +15,9 @@ from simbridge.parallel.resources import WorkerResources, plan_local_workers
 
 logger = logging.getLogger(__name__)
 
-W = TypeVar("W")  # The object that each worker holds.
 Key = TypeVar("Key")  # Identifies a job to the caller.
 
-# By the worker's exit code. These deaths come from outside, though a job may cause one by taking all memory.
+# Jobs are retried by the worker's exit code. These deaths are external, though a job may exhaust the memory.
 MAX_JOB_ATTEMPTS = {None: 4, -signal.SIGKILL: 2, -signal.SIGTERM: 2}
 
 
@@ -47,7 +46,7 @@ class _Job:
 
 
 class Scheduler(Generic[W]):
-    """Keeps a pool busy, and remembers which setups each of its workers has run."""
+    """A job scheduler for one pool, which remembers the setups that each worker has run."""
 
     def __init__(self, pool: WorkerPool[W]) -> None:
         self._pool = pool
@@ -72,7 +71,7 @@ class Scheduler(Generic[W]):
                 if isinstance(result, WorkerDiedError):
                     del self._setups[index]
                     if job.attempts < MAX_JOB_ATTEMPTS.get(result.code, 1):
-                        logger.warning("A worker %s. Its share is run again.", result.description)
+                        logger.warning("A worker %s. Its job is run again.", result.description)
                         retries.append(replace(job, attempts=job.attempts + 1))
                         continue
                 yield job.key, result
@@ -97,9 +96,7 @@ class Scheduler(Generic[W]):
         self._pool.submit(index, partial(_set_up_and_call, [s.call for s in missing], job.call), files)
 
 
-def _set_up_and_call(
-    setups: Sequence[Callable[[W], object]], call: Callable[[W], object], worker: W
-) -> object:
+def _set_up_and_call(setups: list[Callable[[W], object]], call: Callable[[W], object], worker: W) -> object:
     for set_up in setups:
         set_up(worker)
     return call(worker)

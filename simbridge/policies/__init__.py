@@ -1,4 +1,4 @@
-"""Policies: the built-in ones, and how a name or a callable becomes one."""
+"""The `Policy` protocol, one module per policy source, and the runner. `loaders.py` lists the sources."""
 
 from simbridge.policies.scripted import ScriptedExpert
 

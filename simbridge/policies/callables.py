@@ -12,30 +12,8 @@ from simbridge.core.user_imports import import_user_object, summarize_exception
 from simbridge.policies.checkpoint_files import find_checkpoint
 from simbridge.policies.fingerprints import fingerprint_module, fingerprint_object
 from simbridge.policies.names import get_policy_name
-from simbridge.policies.protocol import (
-    Fingerprint,
-    Observation,
-    Policy,
-    PolicyFunction,
-    PolicyLoader,
-    read_spec,
-)
+from simbridge.policies.protocol import CallablePolicy, Fingerprint, Policy, PolicyLoader
 from simbridge.policies.scripted import ExpertPolicy, ScriptedExpert
-
-
-class CallablePolicy(Policy):
-    """Adapts a callable whose declarations and `reset` are optional. Closing it is left to its owner."""
-
-    def __init__(self, function: PolicyFunction) -> None:
-        self._function = function
-        self.spec = read_spec(function)
-
-    def __call__(self, observation: Observation) -> Any:
-        return self._function(observation)
-
-    def reset(self, seed: int, instruction: str) -> None:
-        if hasattr(self._function, "reset"):
-            self._function.reset(seed, instruction)
 
 
 def _load_object(policy: Any, name: str) -> Policy:
@@ -46,9 +24,8 @@ def _load_object(policy: Any, name: str) -> Policy:
         except InputError:
             raise
         except Exception as error:
-            raise InputError(
-                f"The policy {name!r} cannot be made. {redact(summarize_exception(error))}"
-            ) from error
+            reason = redact(summarize_exception(error))
+            raise InputError(f"The policy {name!r} cannot be made. {reason}") from error
     if isinstance(policy, ScriptedExpert):
         return ExpertPolicy(policy)
     if not callable(policy) or inspect.isclass(policy) or not _accepts(policy, 1):
@@ -62,10 +39,10 @@ def _load_object(policy: Any, name: str) -> Policy:
 
 
 def _import_policy(source: str) -> Policy:
-    found = import_user_object(
-        "policy", source, lambda value: callable(value) or isinstance(value, ScriptedExpert)
-    )
-    return _load_object(found, get_policy_name(source))
+    def is_policy(value: object) -> bool:
+        return callable(value) or isinstance(value, ScriptedExpert)
+
+    return _load_object(import_user_object("policy", source, is_policy), get_policy_name(source))
 
 
 def _split_import(source: str) -> tuple[str, str]:
@@ -84,7 +61,7 @@ def _is_factory(candidate: Callable[..., Any]) -> bool:
 
 
 def _accepts(function: Callable[..., Any], count: int) -> bool:
-    """Whether `function` can be called with `count` arguments. Compiled ones may not tell, and pass."""
+    """Return whether `function` takes `count` arguments. One without a signature is assumed to."""
     try:
         inspect.signature(function).bind(*[None] * count)
     except TypeError:

@@ -1,4 +1,4 @@
-"""What the policy sources of the form `FILE?options` share. Their files are all ZIP archives."""
+"""The loader for policy sources of the form `FILE?options`, whose files are all ZIP archives."""
 
 import zipfile
 from collections.abc import Callable
@@ -62,12 +62,12 @@ def find_checkpoint(source: str) -> Path | None:
 
 
 def _split_options(source: str) -> tuple[Path, str]:
-    place, _, query = source.partition("?")
-    return Path(place).expanduser(), query
+    path, _, query = source.partition("?")
+    return Path(path).expanduser(), query
 
 
 def _list_members(path: Path) -> set[str]:
-    """Return the names of the files in a ZIP archive, or none if it is something else."""
+    """Return the names of the files in a ZIP archive, or an empty set for any other file."""
     try:
         if not zipfile.is_zipfile(path):
             return set()

@@ -17,43 +17,27 @@ from reconstruct.runtime.hashing import hash_file, hash_value
 from simbridge.policies.protocol import Fingerprint
 from simbridge.policies.scripted import ScriptedExpert
 
-MAX_NESTING_DEPTH = 4  # Of values within values.
+MAX_NESTING_DEPTH = 4  # Values inside other values are fingerprinted down to this depth.
 _SCALARS = str | bytes | int | float | np.generic | PathLike | None
 
-# A module is self-contained if it imports only these, and uses none of the names that read from outside.
+# A module is self-contained if it imports only `PURE_MODULES`, and uses none of the `IMPURE_NAMES`.
 PURE_MODULES = {
     *("__future__", "abc", "collections", "collections.abc", "copy", "dataclasses", "enum", "functools"),
     *("itertools", "math", "random", "typing", "numpy", "numpy.linalg", "numpy.random", "numpy.typing"),
     *("scipy.spatial.transform", "simbridge", "simbridge.policies"),
 }
 _PURE_PACKAGES = {"builtins", *(name.partition(".")[0] for name in PURE_MODULES)}
-_STATELESS_PACKAGES = {
-    "__future__",
-    "_abc",
-    "numpy",
-    "typing",
-}  # Their objects, arrays aside, hold no weights.
+_STATELESS_PACKAGES = {"__future__", "_abc", "numpy", "typing"}  # Only their arrays can hold weights.
 IMPURE_NAMES = {
-    *(
-        "open",
-        "input",
-        "eval",
-        "exec",
-        "getattr",
-        "globals",
-        "vars",
-        "__import__",
-        "__builtins__",
-        "os",
-        "sys",
-    ),
+    *("open", "input", "os", "sys"),
+    *("eval", "exec", "getattr", "globals", "vars", "__import__", "__builtins__"),
     *("load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "lib", "ctypeslib"),
     *("load_policy", "load_scene", "make_env", "make_vector_env"),
 }
 
 
 def fingerprint_object(source: Any) -> Fingerprint:
-    """Fingerprint a policy object, or the class of a user's task. None is a built-in task."""
+    """Fingerprint a policy object, or the class of a user's task. None stands for a built-in task."""
     if source is None:
         return Fingerprint(hash_value(repr(source)), True)
     function = source
@@ -74,16 +58,15 @@ def fingerprint_module(module: ModuleType | None, description: str, is_top_level
     # The module in memory may differ from its file: a program can set its values, or outlive an edit.
     values = {name: value for name, value in vars(module).items() if not name.startswith("__")}
     described = {name: _describe(value, MAX_NESTING_DEPTH) for name, value in values.items()}
-    is_complete = all(
-        _is_describable(value, vars(module)["__name__"], MAX_NESTING_DEPTH) for value in values.values()
-    )
+    module_name = vars(module)["__name__"]
+    is_complete = all(_is_describable(value, module_name, MAX_NESTING_DEPTH) for value in values.values())
     return Fingerprint(hash_value([files, description, described]), is_complete, files)
 
 
 def _is_describable(value: Any, home: str, depth: int) -> bool:
-    """Whether `_describe` shows all of a value in the module `home`.
+    """Return whether `_describe` captures all of a value that is in the module named `home`.
 
-    It does not for an object from elsewhere, such as a model that the program has loaded and put there.
+    It cannot capture a foreign object, such as a model that the program has loaded and stored there.
     """
     if isinstance(value, np.ndarray):
         return not value.dtype.hasobject
@@ -103,7 +86,7 @@ def _is_describable(value: Any, home: str, depth: int) -> bool:
 
 
 def _is_self_contained(path: Path) -> bool:
-    """Whether the source file computes from its arguments alone, with no way to read files or settings."""
+    """Return whether a source file depends only on its arguments, with no way to read files or settings."""
     try:
         tree = ast.parse(path.read_bytes())
     except (SyntaxError, ValueError):  # A compiled module.
@@ -151,9 +134,7 @@ def _describe(value: Any, depth: int) -> str:
     elif isinstance(value, FunctionType):
         parts = [value.__code__, value.__defaults__, *vars(value).values()]
     elif isinstance(value, type):
-        parts = [
-            member for key, member in vars(value).items() if callable(member) or not key.startswith("__")
-        ]
+        parts = [part for key, part in vars(value).items() if callable(part) or not key.startswith("__")]
     else:
         parts = [getattr(value, "__self__", None), *getattr(value, "__dict__", {}).values()]
     return f"{name}({', '.join(_describe(part, depth - 1) for part in parts)})"

@@ -1,4 +1,4 @@
-"""Keep a policy's errors and hangs to the episode in which they happen, and tell them from outside faults."""
+"""Confine a policy's errors and hangs to one episode, and distinguish them from infrastructure faults."""
 
 import signal
 import threading
@@ -12,17 +12,17 @@ from reconstruct.core.errors import InputError
 from simbridge.core.credentials import redact
 
 ErrorKind = Literal["raised", "bad_action", "hung", "crashed"]
-FaultKind = Literal["unreachable", "disconnected", "node_lost", "not_loaded", "skipped"]
 
 MAX_REASON_CHARS = 300
-MAX_CHAINED_EXCEPTIONS = 10  # That are followed in a chain of exceptions.
+MAX_CHAINED_EXCEPTIONS = 10
 
 
 class EpisodeError(Exception):
-    """Why an episode ended early. `reason` is one line without credentials."""
+    """An error that ends an episode early. `reason` is one line, with any credentials removed."""
 
     def __init__(self, kind: str, reason: str) -> None:
-        self.kind, self.reason = kind, " ".join(redact(reason).split())[:MAX_REASON_CHARS]
+        self.kind = kind
+        self.reason = " ".join(redact(reason).split())[:MAX_REASON_CHARS]
         super().__init__(kind, self.reason)
 
     def __str__(self) -> str:
@@ -30,22 +30,26 @@ class EpisodeError(Exception):
 
 
 class PolicyError(EpisodeError):
-    """The policy's own doing, of an `ErrorKind`. The episode counts as a failure."""
+    """An error that the policy caused, so the episode counts as a failure. `kind` is an `ErrorKind`."""
 
 
 class InfrastructureError(EpisodeError):
-    """A `FaultKind` that says nothing of the policy. The episode is played again, or else left out."""
+    """A fault that is not the policy's, so the episode is retried or left out of the results.
+
+    `kind` is "unreachable", "disconnected", "node_lost", "not_loaded" or "skipped".
+    """
 
 
 class _PolicyTimeout(BaseException):
-    """No `except Exception` in a policy catches it."""
+    """The interruption of a policy that is out of time. A policy's `except Exception` does not catch it."""
 
 
 @dataclass(frozen=True)
 class PolicyGuard:
-    """In a process that is `expendable`, the timer kills it, which also ends a hang in compiled code.
+    """A context for calls into a policy, which limits their time and classifies their exceptions.
 
-    Otherwise it interrupts the policy, which only the main thread can do.
+    If the process is `expendable`, a timeout kills it, which also ends a hang in compiled code. Otherwise it
+    interrupts the policy. Timeouts apply only on the main thread.
     """
 
     seconds: float
@@ -53,9 +57,9 @@ class PolicyGuard:
 
     @contextmanager
     def __call__(self, kind: ErrorKind) -> Iterator[None]:
-        """Whatever goes wrong in the block is raised as an `EpisodeError`, by default of this `kind`."""
+        """Raise any error in the block as an `EpisodeError`, which by default is of this `kind`."""
         try:
-            with self._timer():
+            with self._limit_time():
                 yield
         except _PolicyTimeout:
             raise self.make_timeout_error() from None
@@ -67,7 +71,7 @@ class PolicyGuard:
                 raise InfrastructureError(fault, _describe_exception(error)) from error
             raise PolicyError(kind, _describe_exception(error)) from error
         except SystemExit as error:
-            if error.code == 128 + signal.SIGTERM:  # How the command stops when it is told to.
+            if error.code == 128 + signal.SIGTERM:  # The command itself exits this way on SIGTERM.
                 raise
             raise PolicyError(kind, f"It called exit({error.code!r}).") from error
 
@@ -75,19 +79,19 @@ class PolicyGuard:
         return PolicyError("hung", f"It gave no answer within {self.seconds:g} s.")
 
     @contextmanager
-    def _timer(self) -> Iterator[None]:
+    def _limit_time(self) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
         handler = signal.signal(signal.SIGALRM, signal.SIG_DFL if self.expendable else _interrupt)
-        # It repeats, in case a bare `except` swallows it. A timer of the caller's own waits meanwhile.
-        theirs = signal.setitimer(signal.ITIMER_REAL, self.seconds, 1.0)
+        # The timer repeats, in case a bare `except` swallows it. Any timer of the caller's is paused.
+        previous = signal.setitimer(signal.ITIMER_REAL, self.seconds, 1.0)
         try:
             yield
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, signal.SIG_DFL if handler is None else handler)
-            signal.setitimer(signal.ITIMER_REAL, *theirs)
+            signal.setitimer(signal.ITIMER_REAL, *previous)
 
 
 def _interrupt(*_: object) -> NoReturn:
@@ -108,5 +112,5 @@ def _describe_exception(error: Exception) -> str:
         return str(error)
     last = traceback.extract_tb(error.__traceback__)[-1]
     # TorchScript puts its whole trace before the message.
-    words = (redact(str(error)).strip().splitlines() or [""])[-1 if "TorchScript" in str(error) else 0]
-    return f"{type(error).__name__}: {words[:200]} ({last.filename.rpartition('/')[2]}, line {last.lineno})"
+    message = (redact(str(error)).strip().splitlines() or [""])[-1 if "TorchScript" in str(error) else 0]
+    return f"{type(error).__name__}: {message[:200]} ({last.filename.rpartition('/')[2]}, line {last.lineno})"

@@ -26,11 +26,7 @@ LOADERS = (
 
 
 def find_loader(policy: PolicyLike) -> tuple[PolicyLoader, Any]:
-    """Return a policy's loader, and the policy as that loader takes it, with any path as a string.
-
-    Raises:
-        InputError: No source has such a policy.
-    """
+    """Return a policy's loader and the source to pass to it. Raise `InputError` if no loader matches."""
     source = fspath(policy) if isinstance(policy, PathLike) else policy
     for loader in LOADERS:
         if loader.matches(source):
@@ -51,8 +47,8 @@ def open_policy(policy: PolicyLike) -> Policy:
 
 
 def needs_isolation(policy: PolicyLike) -> bool:
-    """Whether a policy can crash or hang the process that runs it."""
+    """Return whether a policy can crash or hang the process that runs it."""
     try:
         return find_loader(policy)[0].needs_isolation
-    except InputError:  # It is refused when it is loaded.
+    except InputError:  # The error is reported when the policy is loaded.
         return True

@@ -1,4 +1,4 @@
-"""The forms in which users give policies, and the names that policies have in the results."""
+"""Parse the policies and server addresses that users give, and name them without exposing credentials."""
 
 import logging
 import os
@@ -19,6 +19,8 @@ from simbridge.policies.scripted import ScriptedExpert
 logger = logging.getLogger(__name__)
 
 Source = TypeVar("Source")
+PolicyLike = str | PathLike[str] | PolicyFunction | ScriptedExpert
+Policies = PolicyLike | Iterable[PolicyLike] | Mapping[str, PolicyLike]
 
 SCHEMES = ("ws", "wss")
 DEFAULT_KEY_VARIABLE = "OPENPI_API_KEY"
@@ -32,7 +34,7 @@ _SCHEME_LEFT_OUT = re.compile(r"[^/:]+:.+@[\w.-]+(:\d+)?(\?.*)?")
 
 @dataclass(frozen=True)
 class ServerAddress:
-    """`scheme://userinfo@location?query`, where `location` is the host with any port and path."""
+    """A policy server's address, `scheme://userinfo@location?query`. `location` includes port and path."""
 
     scheme: str
     userinfo: str = field(repr=False)
@@ -41,7 +43,7 @@ class ServerAddress:
 
     @classmethod
     def parse(cls, source: object) -> Self | None:
-        """Return None for what is no address.
+        """Parse an address, or return None if `source` is not one.
 
         Users paste passwords without escaping `/`, `?`, `#` and `@`. `urlsplit` would take part of such a
         password for the host or the path, which are shown in messages.
@@ -67,42 +69,34 @@ class ServerAddress:
         """The address without its credentials and options."""
         return f"{self.scheme}://{self.location}" if self.scheme else self.location
 
-    def names_key(self) -> bool:
+    def has_key_option(self) -> bool:
         return KEY_OPTION in dict(parse_qsl(self.query, keep_blank_values=True))
 
 
 def withhold_default_key(policies: Mapping[str, Source]) -> dict[str, Source | str]:
-    """Among several servers, stop `OPENPI_API_KEY` from going to any that does not name it.
+    """Keep `OPENPI_API_KEY` from reaching the wrong server when a run has policies on several.
 
-    Args:
-        policies: The policies of one run, by name.
-
-    Returns:
-        The same policies. If they are on several servers, each address states which key it takes, if any.
+    Return the policies by name, with an empty `api_key_env` added to each such address that has none.
     """
-    addresses = {name: found for name, source in policies.items() if (found := ServerAddress.parse(source))}
+    parsed = {name: ServerAddress.parse(source) for name, source in policies.items()}
+    addresses = {name: address for name, address in parsed.items() if address}
     changed: dict[str, Source | str] = dict(policies)
     if len({address.url.rstrip("/") for address in addresses.values()}) < 2:
         return changed
-    unnamed = {name: address for name, address in addresses.items() if not address.names_key()}
-    for name, address in unnamed.items():
+    keyless = {name: address for name, address in addresses.items() if not address.has_key_option()}
+    for name, address in keyless.items():
         changed[name] = f"{str(policies[name]).rstrip('? ')}{'&' if address.query else '?'}{KEY_OPTION}="
-    if os.environ.get(DEFAULT_KEY_VARIABLE) and len(unnamed) == len(addresses):
+    if os.environ.get(DEFAULT_KEY_VARIABLE) and len(keyless) == len(addresses):
         logger.warning(
-            "%s is sent to no server, because there are several. Add ?%s=%s to the address that it is for.",
+            "%s is sent to no server, because there are several. Add ?%s to the address that it is for.",
             DEFAULT_KEY_VARIABLE,
-            KEY_OPTION,
-            DEFAULT_KEY_VARIABLE,
+            f"{KEY_OPTION}={DEFAULT_KEY_VARIABLE}",
         )
     return changed
 
 
-PolicyLike = str | PathLike[str] | PolicyFunction | ScriptedExpert
-Policies = PolicyLike | Iterable[PolicyLike] | Mapping[str, PolicyLike]
-
-
 def name_policies(policies: Policies) -> dict[str, PolicyLike]:
-    """Return one policy, a list of policies or a dict of them, keyed by their names in the results."""
+    """Key one policy, a list of policies or a dict of them by the names that they have in the results."""
     if isinstance(policies, Mapping):
         pairs = [(_hide_credentials(str(name).strip()), policy) for name, policy in policies.items()]
     elif isinstance(policies, str) or callable(policies) or not isinstance(policies, Iterable):
@@ -115,7 +109,7 @@ def name_policies(policies: Policies) -> dict[str, PolicyLike]:
 
 
 def parse_policy_arguments(arguments: Iterable[str]) -> dict[str, str]:
-    """Return the policies of the command line by name. `NAME=P` gives a policy its name."""
+    """Key the policies of the command line by name. The form `NAME=POLICY` sets a name."""
     pairs = []
     for argument in arguments:
         match = re.fullmatch(r"([^?]+?)=(.+)", argument)
@@ -128,10 +122,7 @@ def parse_policy_arguments(arguments: Iterable[str]) -> dict[str, str]:
 
 
 def get_policy_name(policy: object) -> str:
-    """Return a policy's default name, which is safe to print and store.
-
-    It has no credentials, and none of the options that only say how the policy may be loaded.
-    """
+    """Return a policy's default name, without credentials or loading options, so it is safe to store."""
     if not isinstance(policy, str | PathLike | ScriptedExpert):
         return getattr(policy, "__name__", type(policy).__name__)
     return _hide_credentials(str(policy))
@@ -142,18 +133,15 @@ def _check_unique_names(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if not name:
             raise InputError("A policy's name is empty. Give each a name.")
         if count > 1:
-            raise InputError(
-                f"{count} policies are called {name!r}. Give each once, under a name of its own."
-            )
+            raise InputError(f"{count} policies are called {name!r}. Give each once, under a unique name.")
     return dict(pairs)
 
 
 def _hide_credentials(source: str) -> str:
     address = ServerAddress.parse(source)
-    place, query = (address.url, address.query) if address else source.partition("?")[::2]
+    location, query = (address.url, address.query) if address else source.partition("?")[::2]
     if not address and not query:
         return source
-    shown = [
-        part for part in query.split("&") if part.partition("=")[0] not in (KEY_OPTION, TRUST_OPTION, "")
-    ]
-    return place + redact("?" + "&".join(shown)) if shown else place
+    hidden = (KEY_OPTION, TRUST_OPTION, "")
+    shown = [part for part in query.split("&") if part.partition("=")[0] not in hidden]
+    return location + redact("?" + "&".join(shown)) if shown else location

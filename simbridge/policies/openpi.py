@@ -27,16 +27,18 @@ from simbridge.robots.control_modes import ARM, GRIPPER, join_groups, split_grou
 
 DEFAULT_PORT = 8000
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
-MAX_RESTART_WAIT_S = 10.0  # For which a server that has answered before is waited for.
-MAX_HANDSHAKE_S = 60.0  # For the handshake, and again for the metadata. A busy server answers late.
+MAX_RESTART_WAIT_S = 10.0  # A server that has answered before is given this long to come back.
+MAX_HANDSHAKE_S = 60.0  # This applies again to the metadata. A busy server answers late.
 
-DROID_IMAGE_SIZE_PX, DROID_JOINTS, DROID_HORIZON = 224, 7, 8
+DROID_IMAGE_SIZE_PX = 224
+DROID_JOINTS = 7
+DROID_HORIZON = 8
 DROID_ACTION_SPACES = ("joint_velocity", "joint_position")
 DROID_MAX_SPEED_RAD_S = 0.2 * 15  # A velocity of 1 asks for 0.2 rad in a step, at 15 Hz.
 
 
 class OpenpiPolicy(Policy):
-    """A client that sends the observations under our names, and the instruction as `prompt`.
+    """An openpi client that sends observations under simbridge's names, and the instruction as `prompt`.
 
     The protocol has no reset, so each episode has a connection of its own.
     """
@@ -47,24 +49,25 @@ class OpenpiPolicy(Policy):
             parts = urlsplit(address.url)
             lacks_port = parts.port is None and parts.scheme == "ws"
         except ValueError as error:
-            raise InputError(
-                f"{address.url} is no address ({error}). Give one like ws://host:8000."
-            ) from None
+            raise InputError(f"{address.url} is invalid ({error}). Give one like ws://host:8000.") from None
         if not parts.hostname:
             raise InputError(f"{address.url} names no host. Give one like ws://host:8000.")
-        self._address = parts._replace(netloc=parts.netloc + f":{DEFAULT_PORT}" * lacks_port).geturl()
+        netloc = f"{parts.netloc}:{DEFAULT_PORT}" if lacks_port else parts.netloc
+        self._address = parts._replace(netloc=netloc).geturl()
         self._headers, self._secrets = _authorize(address, options)
-        self._is_local, self._horizon = parts.hostname in LOOPBACK_HOSTS, options.number("horizon", int)
+        self._is_local = parts.hostname in LOOPBACK_HOSTS
+        self._horizon = options.get_number("horizon", int)
+        self._prompt = options.given.get("prompt")
         self._socket: ClientConnection | None = None
-        self._prompt, self._has_answered = options.given.get("prompt"), False
+        self._has_answered = False
 
     def reset(self, seed: int, instruction: str) -> None:
         self._instruction = self._prompt or instruction
 
     def prepare(self, env: object) -> None:
-        """Open the episode's connection. Waiting for the server has limits of its own."""
+        """Open the episode's connection. The wait for the server is not part of the policy's time limit."""
         self.close()
-        deadline = time.monotonic() + MAX_RESTART_WAIT_S * self._has_answered
+        deadline = time.monotonic() + (MAX_RESTART_WAIT_S if self._has_answered else 0.0)
         while True:
             try:
                 self._connect()
@@ -96,18 +99,17 @@ class OpenpiPolicy(Policy):
             ping_interval=None,  # A server that is busy compiling answers no ping.
             close_timeout=0.2,
         )
-        self._socket.recv(MAX_HANDSHAKE_S)  # Its metadata.
+        self._socket.recv(MAX_HANDSHAKE_S)  # The server begins by sending its metadata.
 
     def _redact(self, text: str) -> str:
-        """A server may quote the request's headers in an error."""
+        """Remove this connection's secrets from text, since a server's error may quote the headers."""
         return redact(text, self._secrets)
 
     def _request_chunk(self, request: dict[str, Any]) -> np.ndarray:
         reply = self._exchange(request | {"prompt": self._instruction})
         if not isinstance(reply, dict) or "actions" not in reply:
-            raise PolicyError(
-                "bad_action", f"The server's reply has no actions: {self._redact(repr(reply)):.100}"
-            )
+            excerpt = self._redact(repr(reply))[:100]
+            raise PolicyError("bad_action", f"The server's reply has no actions: {excerpt}")
         try:
             return np.atleast_2d(check_finite_array("The server's reply", reply["actions"]))[: self._horizon]
         except InputError as error:
@@ -123,15 +125,14 @@ class OpenpiPolicy(Policy):
                 raise PolicyError("raised", self._redact(f"On the server: {error}")) from None
             reason = self._redact(f"{self._address} went away: {error}")
             raise InfrastructureError("disconnected", reason) from None
-        if isinstance(reply, str):  # A traceback.
-            raise PolicyError(
-                "raised", f"On the server: {self._redact(reply).strip().rpartition(chr(10))[2]}"
-            )
+        if isinstance(reply, str):  # The server reports an exception by sending its traceback as text.
+            last_line = self._redact(reply).strip().rpartition("\n")[2]
+            raise PolicyError("raised", f"On the server: {last_line}")
         return unpack(reply)
 
 
 class DroidUnits(ActionUnits):
-    """DROID's gripper closes above 0.5, and its joint velocities range from -1 to 1."""
+    """DROID's action units: the gripper closes above 0.5, and joint velocities range from -1 to 1."""
 
     def __init__(self, action_space: str) -> None:
         self._action_space = action_space
@@ -154,7 +155,7 @@ class DroidPolicy(OpenpiPolicy):
                 "Add &action_space=joint_velocity or &action_space=joint_position."
             )
         roles = {"exterior": "fixed", "wrist": "wrist"}
-        self._cameras = tuple(f"rgb_{options.given.get(role, usual)}" for role, usual in roles.items())
+        self._cameras = tuple(f"rgb_{options.given.get(role, default)}" for role, default in roles.items())
         super().__init__(address, options, self._cameras)
         self.spec = replace(self.spec, units=DroidUnits(options.given["action_space"]))
         self._horizon = self._horizon or DROID_HORIZON
@@ -163,41 +164,39 @@ class DroidPolicy(OpenpiPolicy):
         if (joints := len(observation["joint_positions"])) != DROID_JOINTS:
             raise InputError(f"A DROID policy drives {DROID_JOINTS} joints, and this robot has {joints}.")
         exterior, wrist = (_resize_with_pad(observation[name]) for name in self._cameras)
-        return self._request_chunk(
-            {
-                "observation/exterior_image_1_left": exterior,
-                "observation/wrist_image_left": wrist,
-                "observation/joint_position": observation["joint_positions"],
-                "observation/gripper_position": observation["gripper"],
-            }
-        )
+        request = {
+            "observation/exterior_image_1_left": exterior,
+            "observation/wrist_image_left": wrist,
+            "observation/joint_position": observation["joint_positions"],
+            "observation/gripper_position": observation["gripper"],
+        }
+        return self._request_chunk(request)
 
 
 def _load(source: str) -> Policy:
     address = ServerAddress.parse(source)
     if address is None or address.scheme not in SCHEMES:
-        raise InputError(
-            f"The policy {get_policy_name(source)!r} is no WebSocket. Give its address as ws://host:port."
-        )
-    own = ("preset", "horizon", "prompt", KEY_OPTION)
-    options = PolicyOptions(address.url, address.query, (*own, "exterior", "wrist"))
-    if options.choice("preset", ("", "droid")):
+        name = get_policy_name(source)
+        raise InputError(f"The policy {name!r} is not a WebSocket. Give its address as ws://host:port.")
+    names = ("preset", "horizon", "prompt", KEY_OPTION)
+    options = PolicyOptions(address.url, address.query, (*names, "exterior", "wrist"))
+    if options.get_choice("preset", ("", "droid")):
         return DroidPolicy(address, options)
-    return OpenpiPolicy(address, PolicyOptions(address.url, address.query, own))
+    return OpenpiPolicy(address, PolicyOptions(address.url, address.query, names))
 
 
 def _authorize(address: ServerAddress, options: PolicyOptions) -> tuple[dict[str, str], list[str]]:
     """Return the headers that authorize a connection, and the secrets in them."""
-    named = options.given.get(KEY_OPTION)
+    given_variable = options.given.get(KEY_OPTION)
     if address.userinfo:
-        if named:
+        if given_variable:
             raise InputError(f"{address.url} has both a password and {KEY_OPTION}. Give one of them.")
         user, _, password = map(unquote, address.userinfo.partition(":"))
         header = build_authorization_basic(user, password)
         return {"Authorization": header}, [header.removeprefix("Basic "), password or user]
-    variable = DEFAULT_KEY_VARIABLE if named is None else named
+    variable = DEFAULT_KEY_VARIABLE if given_variable is None else given_variable
     key = os.environ.get(variable, "").strip()  # A key that was read from a file ends in a line break.
-    if named and not key:
+    if given_variable and not key:
         # The value is not shown, since it may be the key itself.
         raise InputError(f"{address.url}: {KEY_OPTION} must name an environment variable that holds the key.")
     if not (key.isascii() and key.isprintable()):
@@ -206,7 +205,7 @@ def _authorize(address: ServerAddress, options: PolicyOptions) -> tuple[dict[str
 
 
 def _is_handler_error(error: Exception) -> bool:
-    """Whether the server closed the connection because its own code raised an exception."""
+    """Return whether the server closed the connection because its own code raised an exception."""
     close = error.rcvd if isinstance(error, ConnectionClosed) else None
     return close is not None and close.code == CloseCode.INTERNAL_ERROR and "keepalive" not in close.reason
 
@@ -232,7 +231,7 @@ def _decode_numpy(entries: dict[Any, Any]) -> Any:
 
 
 def _resize_with_pad(image: np.ndarray) -> np.ndarray:
-    """Square, between black bars."""
+    """Fit an image into DROID's square input, keeping its aspect ratio and padding it with black."""
     scale = max(image.shape[:2]) / DROID_IMAGE_SIZE_PX
     height, width = (int(side / scale) for side in image.shape[:2])
     top, left = (DROID_IMAGE_SIZE_PX - height) // 2, (DROID_IMAGE_SIZE_PX - width) // 2

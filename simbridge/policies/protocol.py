@@ -17,7 +17,7 @@ PolicyFunction = Callable[[Observation], Any]
 
 
 class ActionUnits:
-    """The units of a policy's actions. These are the action space's own, and a subclass converts others."""
+    """The units of a policy's actions. The default is the action space's own. A subclass converts others."""
 
     def convert_actions(self, actions: Any) -> Any:
         """Return the policy's action or chunk in the units of its action space."""
@@ -26,7 +26,7 @@ class ActionUnits:
 
 @dataclass(frozen=True)
 class PolicySpec:
-    """What a policy declares. `PolicyRunner` validates it, and fills in each None with the run's default.
+    """A policy's declarations. `PolicyRunner` validates them, and replaces each None with the run's default.
 
     Attributes:
         observations: The names of the observations that it reads, besides the robot's own state.
@@ -44,7 +44,7 @@ class PolicySpec:
 
 
 class Policy(Protocol):
-    """A loaded policy. A subclass inherits hooks that do nothing."""
+    """A loaded policy. The hooks other than `__call__` do nothing by default."""
 
     spec: PolicySpec
 
@@ -52,7 +52,7 @@ class Policy(Protocol):
         """Return one action, or a chunk of shape (horizon, action_dim)."""
 
     def prepare(self, env: "Simulation") -> None:
-        """Get ready for the episode that `env` has just begun. The policy's time limit does not apply."""
+        """Prepare for the episode that `env` has just begun. The policy's time limit does not apply."""
         return
 
     def reset(self, seed: int, instruction: str) -> None:
@@ -65,13 +65,13 @@ class Policy(Protocol):
 
 
 class Fingerprint(NamedTuple):
-    """The fingerprint of a policy or a task.
+    """The identity of one version of a policy or a task, which decides whether stored episodes are reused.
 
     Attributes:
-        digest: Changes with its files, its options and its values. It holds no path and no password.
-        is_complete: Whether `digest` covers all that it depends on. If not, it may have changed unseen,
-            as a server or Python code that loads weights can.
-        files: The digest of its files alone, which is the same in every process.
+        digest: A hash of its files, options and values. It includes no path and no password.
+        is_complete: Whether `digest` covers everything that it depends on. A server, or Python code that
+            loads weights, can change without the digest changing.
+        files: A hash of its files alone, which is the same in every process.
     """
 
     digest: str
@@ -84,10 +84,10 @@ class PolicyLoader:
     """One source of policies. Each function takes what the user gave: a string, or a Python object.
 
     Attributes:
-        forms: How a user writes such a policy. The refusal of an unknown policy lists these.
-        matches: Whether the policy belongs to this source.
+        forms: How a user writes such a policy. The error for an unknown policy lists these.
+        matches: Returns whether the policy belongs to this source.
         load: Loads it, or raises an `InputError` that names the fix.
-        fingerprint: Identifies the loaded version, which decides whether stored episodes are reused.
+        fingerprint: Identifies the version that was loaded.
         bundle: Returns the policy as another machine can load it, and the files to send along. If there
             are files, the policy is a path inside their folder.
         needs_isolation: Whether it can crash or hang the process, so that commands run it in a worker.
@@ -99,6 +99,21 @@ class PolicyLoader:
     fingerprint: Callable[[Any], Fingerprint]
     bundle: Callable[[Any], tuple[Any, FileBundle | None]] = lambda source: (source, None)
     needs_isolation: bool = True
+
+
+class CallablePolicy(Policy):
+    """An adapter for a callable whose declarations and `reset` are optional. Its owner closes it."""
+
+    def __init__(self, function: PolicyFunction) -> None:
+        self._function = function
+        self.spec = read_spec(function)
+
+    def __call__(self, observation: Observation) -> Any:
+        return self._function(observation)
+
+    def reset(self, seed: int, instruction: str) -> None:
+        if hasattr(self._function, "reset"):
+            self._function.reset(seed, instruction)
 
 
 def read_spec(policy: object) -> PolicySpec:

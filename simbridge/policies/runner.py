@@ -18,12 +18,12 @@ from simbridge.robots.control_modes import ControlMode
 
 DEFAULT_CONTROL = ControlMode()
 
-# Surrounds each call into the policy, and is told which kind of error an exception would be.
+# This makes the context for each call into the policy, given the kind of error that an exception would be.
 GuardFactory = Callable[[ErrorKind], AbstractContextManager[object]]
 
 
 class PolicyRunner:
-    """A loaded policy with its validated declarations.
+    """A loaded policy with its validated declarations. Invalid ones raise `InputError`.
 
     Args:
         name: The policy's name in results and messages.
@@ -33,9 +33,6 @@ class PolicyRunner:
     Attributes:
         interface: The observations, control and image size that the policy needs.
         loaded_files: The digest of the files that it was loaded from, or "" if it was given as an object.
-
-    Raises:
-        InputError: The policy cannot be loaded, or its declarations are invalid.
     """
 
     def __init__(self, name: str, policy: PolicyLike, default_control: ControlMode = DEFAULT_CONTROL) -> None:
@@ -49,9 +46,8 @@ class PolicyRunner:
                 default_control.space if spec.action_space is None else spec.action_space,
                 default_control.rate if spec.control_rate is None else spec.control_rate,
             )
-            self.interface = PolicyInterface(
-                parse_observation_names(spec.observations), control, spec.image_size
-            )
+            names = parse_observation_names(spec.observations)
+            self.interface = PolicyInterface(names, control, spec.image_size)
         except InputError as error:
             raise InputError(f"Policy {name!r}: {error}") from error
 
@@ -61,7 +57,7 @@ class PolicyRunner:
         return self.loader.fingerprint(self.source)
 
     def check_observations(self, env: Simulation) -> tuple[str, ...]:
-        """Return the names of all observations that the policy gets. Refuse one that `env` does not have."""
+        """Return the names of the observations that the policy gets, and check that `env` has them all."""
         try:
             return env.observer.check_names(self.interface.observations)
         except InputError as error:
@@ -115,13 +111,13 @@ class PolicyRunner:
 
 
 def resolve_policy_control(source: PolicyLike, space: str | None, rate: float | None) -> ControlMode:
-    """Return the control with which to record or imitate a policy. Refuse one that contradicts the policy."""
-    asked = ControlMode(space or DEFAULT_CONTROL.space, DEFAULT_CONTROL.rate if rate is None else rate)
-    with closing(PolicyRunner(get_policy_name(source), source, asked)) as runner:
-        own = runner.interface.control
-    if space not in (None, own.space) or rate not in (None, own.rate):
+    """Return the control mode for recording or imitating a policy, and check that it matches the policy's."""
+    requested = ControlMode(space or DEFAULT_CONTROL.space, DEFAULT_CONTROL.rate if rate is None else rate)
+    with closing(PolicyRunner(get_policy_name(source), source, requested)) as runner:
+        declared = runner.interface.control
+    if space not in (None, declared.space) or rate not in (None, declared.rate):
         raise InputError(
-            f"The policy {get_policy_name(source)} acts in {own.space} at {own.rate:g} Hz. "
+            f"The policy {get_policy_name(source)} acts in {declared.space} at {declared.rate:g} Hz. "
             "Leave out --action-space and --control-rate."
         )
-    return own
+    return declared

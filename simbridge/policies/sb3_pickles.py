@@ -12,7 +12,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 _NUMPY_CORES = ("numpy.core", "numpy._core")
 
-# What the containers of data are rebuilt with, by module.
+# The functions and classes that rebuild plain data, by module.
 ALLOWED_NAMES = {
     "collections": {"OrderedDict"},
     "numpy": {"dtype", "ndarray"},
@@ -35,7 +35,7 @@ _OPTIMIZER_MODULES = (
     "stable_baselines3.common.sb2_compat.rmsprop_tf_like",
 )
 
-# The libraries' own classes that describe a network: any subclass of this base in this module.
+# A class in one of these modules is allowed if it subclasses the given base. Such classes describe a network.
 ALLOWED_BASES: dict[str, type] = {
     "gymnasium.spaces.box": spaces.Box,
     "gymnasium.spaces.dict": spaces.Dict,
@@ -55,16 +55,12 @@ class _RestrictedUnpickler(pickle.Unpickler):
         if name in ALLOWED_NAMES.get(module, ()):
             return super().find_class(module, name)
         if module in ALLOWED_BASES:
-            found = vars(import_module(module)).get(name)
-            if isinstance(found, type) and issubclass(found, ALLOWED_BASES[module]):
-                return found
+            value = vars(import_module(module)).get(name)
+            if isinstance(value, type) and issubclass(value, ALLOWED_BASES[module]):
+                return value
         raise UntrustedCodeError(f"{module}.{name}")
 
 
 def load_pickle(content: bytes, trust_code: bool) -> Any:
-    """Unpickle `content`.
-
-    Raises:
-        UntrustedCodeError: Without `trust_code`, if it holds more than arrays, spaces and library classes.
-    """
+    """Unpickle `content`. Without `trust_code`, allow only arrays, spaces and the libraries' own classes."""
     return pickle.loads(content) if trust_code else _RestrictedUnpickler(io.BytesIO(content)).load()

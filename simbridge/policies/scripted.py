@@ -1,4 +1,4 @@
-"""The policies that need no training: each task's expert, with optional faults, and random actions."""
+"""The policies that need no training: each task's expert, with optional noise, and random actions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,11 +26,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class ScriptedExpert:
-    """Stands for the scripted expert of whichever task is evaluated. Its faults give policies of known skill.
+    """The scripted expert of whichever task is evaluated. Adding noise gives policies of graded skill.
 
-    `aim_error`, in metres, is the standard deviation of how far it misjudges where the target and the goal
-    are, along each level axis. It is drawn once an episode. `action_noise` is the standard deviation of what
-    is added to each of the tool's six action values at every step.
+    Args:
+        aim_error: The standard deviation, in meters along each horizontal axis, of the error in where it
+            perceives the target and the goal. The error is drawn once per episode.
+        action_noise: The standard deviation of the noise added to the end effector's six action values.
+
+    Raises:
+        InputError: An argument is not a finite number of at least 0.
     """
 
     aim_error: float = 0.0
@@ -43,8 +47,8 @@ class ScriptedExpert:
             if not isinstance(value, Real) or not 0 <= float(value) < np.inf:
                 raise InputError(f"{name} is {value!r:.60}. Give a number, 0 or more.")
 
-    def impair(self, expert: PolicyFunction, seed: int) -> PolicyFunction:
-        """Return one episode's expert with these faults added."""
+    def add_noise(self, expert: PolicyFunction, seed: int) -> PolicyFunction:
+        """Return one episode's expert with the aim error and the action noise added."""
         rng = _make_rng(seed)
         target_error, goal_error = rng.normal(0, self.aim_error, (2, 3)) * (1, 1, 0)
 
@@ -59,11 +63,11 @@ class ScriptedExpert:
 
 
 class ExpertPolicy(Policy):
-    """Runs the scripted expert of the environment's task, with the faults of a `ScriptedExpert`."""
+    """A policy that runs the expert of the environment's task, with the noise of a `ScriptedExpert`."""
 
-    def __init__(self, faults: ScriptedExpert) -> None:
-        self._faults = faults
-        self.spec = read_spec(faults)
+    def __init__(self, noise: ScriptedExpert) -> None:
+        self._noise = noise
+        self.spec = read_spec(noise)
 
     def __call__(self, observation: Observation) -> Any:
         return self._act(observation)
@@ -72,12 +76,12 @@ class ExpertPolicy(Policy):
         self._env = env
 
     def reset(self, seed: int, instruction: str) -> None:
-        env = self._env
-        self._act = env.adapt_delta_policy(self._faults.impair(env.episode.make_expert(), seed))
+        expert = self._noise.add_noise(self._env.episode.make_expert(), seed)
+        self._act = self._env.adapt_delta_policy(expert)
 
 
 class RandomPolicy(Policy):
-    """Draws every action uniformly from the action space."""
+    """A policy that draws every action uniformly from the action space."""
 
     spec = PolicySpec()
 

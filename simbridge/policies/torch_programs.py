@@ -22,79 +22,73 @@ if TYPE_CHECKING:
 OBSERVATION_NAME = re.compile(
     r"joint_positions|joint_velocities|gripper|tool_pose|state|points|(rgb|depth|segmentation)_\w+"
 )
-FLAT_INPUT = ""  # Stands for the one input of a network that names no observation.
+FLAT_INPUT = ""  # This stands for a network's single input, if that is not named after an observation.
 
 
 class TorchProgramPolicy(Policy):
-    """Its inputs are found by name: those of its arguments, or the keys of its one dict."""
+    """A PyTorch program whose inputs are matched to observations by argument name or by dict key."""
 
     def __init__(self, path: Path, query: str) -> None:
         from torch.utils import _pytree as pytree
 
         options = PolicyOptions(str(path), query, ("batch", "images", TRUST_OPTION))
         if not options.trusts_code():
-            raise options.refuse_code("a PyTorch program holds pickles and code, which loading it would run")
-        self._named = options.observations()
-        self._batched = options.choice("batch", ("true", "false")) == "true"
-        self._as_floats = options.choice("images", ("uint8_hwc", "float_chw")) == "float_chw"
-        # The arguments, with a name in the place of each tensor; and examples of those, if it keeps any.
-        self._arguments: Any
-        self._examples: dict[str, torch.Tensor] = {}
+            reason = "a PyTorch program holds pickles and code, which loading it would run"
+            raise options.make_untrusted_error(reason)
+        self._input_names = options.get_observations()
+        self._batched = options.get_choice("batch", ("true", "false")) == "true"
+        self._as_floats = options.get_choice("images", ("uint8_hwc", "float_chw")) == "float_chw"
+        self._arguments: Any  # The call's (args, kwargs), with an observation's name in place of each tensor.
+        self._examples: dict[str, torch.Tensor] = {}  # Only an exported program stores example inputs.
         with zipfile.ZipFile(path) as archive:
-            scripted = any(name.endswith("/constants.pkl") for name in archive.namelist())
+            is_torchscript = any(name.endswith("/constants.pkl") for name in archive.namelist())
         with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, and still in wide use.
-            self._module = self._scripted(path) if scripted else self._exported(path)
+            self._module = self._load_torchscript(path) if is_torchscript else self._load_exported(path)
         names = pytree.tree_leaves(self._arguments)
-        if names != [FLAT_INPUT] and (
-            strange := [name for name in names if not OBSERVATION_NAME.fullmatch(name)]
-        ):
+        if names == [FLAT_INPUT]:
+            names = [] if self._input_names else ["state"]
+        elif unknown := [name for name in names if not OBSERVATION_NAME.fullmatch(name)]:
             raise InputError(
-                f"{path} has the inputs {', '.join(strange)}, which are no observations. "
+                f"{path} has the inputs {', '.join(unknown)}, which are not observations. "
                 "Name them as the observations are, or list those in order: ?observations=state,gripper"
             )
-        size = infer_image_size({name: tuple(example.shape) for name, example in self._examples.items()})
-        for name, example in self._examples.items():
-            if name.startswith("rgb_") and example.shape[-3 if self._as_floats else -1] != 3:
-                fix = (
-                    "Leave out images."
-                    if self._as_floats
-                    else "For (3, H, W) from 0 to 1, add ?images=float_chw"
-                )
-                raise InputError(f"{path} takes {name} in the shape {tuple(example.shape)}. {fix}")
-        self.spec = options.make_spec(
-            ("state",) * (not self._named) if names == [FLAT_INPUT] else tuple(names), size
-        )
+        shapes = {name: tuple(example.shape) for name, example in self._examples.items()}
+        size = infer_image_size(shapes)
+        for name, shape in shapes.items():
+            if name.startswith("rgb_") and shape[-3 if self._as_floats else -1] != 3:
+                float_advice = "For (3, H, W) from 0 to 1, add ?images=float_chw"
+                fix = "Leave out images." if self._as_floats else float_advice
+                raise InputError(f"{path} takes {name} in the shape {shape}. {fix}")
+        self.spec = options.make_spec(tuple(names), size)
 
     def __call__(self, observation: Mapping[str, np.ndarray]) -> Any:
         import torch
         from torch.utils import _pytree as pytree
 
-        arguments, keywords = pytree.tree_map(lambda name: self._input(name, observation), self._arguments)
+        args, kwargs = pytree.tree_map(lambda name: self._make_input(name, observation), self._arguments)
         with torch.inference_mode():
-            action = self._module(*arguments, **keywords)
+            action = self._module(*args, **kwargs)
         if isinstance(action, Mapping):
             action = action.get("actions", action.get("action", action))
-        if isinstance(action, tuple):  # With a value or a log probability after it.
+        if isinstance(action, tuple):  # A value or a log probability may follow the action.
             action = action[0]
         return action[0] if getattr(action, "ndim", 0) == 3 and len(action) == 1 else action
 
-    def _scripted(self, path: Path) -> Any:
+    def _load_torchscript(self, path: Path) -> Any:
         import torch
 
         module = torch.jit.load(path, map_location="cpu").eval()
         _, *arguments = module.forward.schema.arguments
-        needed = [argument for argument in arguments if not argument.has_default_value()]
-        if len(needed) == 1 and str(needed[0].type).startswith("Dict"):
+        required = [argument for argument in arguments if not argument.has_default_value()]
+        if len(required) == 1 and str(required[0].type).startswith("Dict"):
             keys = re.findall(r'value="(\w+)"', str(module.inlined_graph))
-            self._arguments = (
-                ({key: key for key in (*filter(OBSERVATION_NAME.fullmatch, keys), *self._named)},),
-                {},
-            )
+            names = (*filter(OBSERVATION_NAME.fullmatch, keys), *self._input_names)
+            self._arguments = ({name: name for name in names},), {}
         else:
-            self._arguments = tuple(self._renamed([argument.name for argument in needed])), {}
+            self._arguments = tuple(self._match_inputs([argument.name for argument in required])), {}
         return module
 
-    def _exported(self, path: Path) -> Any:
+    def _load_exported(self, path: Path) -> Any:
         import torch
         from torch.utils import _pytree as pytree
 
@@ -103,29 +97,27 @@ class TorchProgramPolicy(Policy):
         inputs = [nodes[name] for name in program.graph_signature.user_inputs if isinstance(name, str)]
         layout = program.call_spec.in_spec
         paths = [keys for keys, _ in pytree.tree_flatten_with_path(pytree.tree_unflatten(inputs, layout))[0]]
-        names = self._renamed(
-            [getattr(keys[-1], "key", node.name) for keys, node in zip(paths, inputs, strict=True)]
-        )
+        labels = [getattr(keys[-1], "key", node.name) for keys, node in zip(paths, inputs, strict=True)]
+        names = self._match_inputs(labels)
         self._arguments = pytree.tree_unflatten(names, layout)
         self._examples = {name: node.meta["val"] for name, node in zip(names, inputs, strict=True)}
         return program.module()
 
-    def _renamed(self, names: list[str]) -> list[str]:
-        """Inputs that are not named after observations take those of the options, in order."""
+    def _match_inputs(self, names: list[str]) -> list[str]:
+        """Map input names to observations. Unknown names take the `observations` option's, in order."""
         if all(map(OBSERVATION_NAME.fullmatch, names)):
             return names
-        if len(names) == len(self._named):
-            return list(self._named)
+        if len(names) == len(self._input_names):
+            return list(self._input_names)
         return [FLAT_INPUT] if len(names) == 1 else names
 
-    def _input(self, name: str, observation: Mapping[str, np.ndarray]) -> "torch.Tensor":
+    def _make_input(self, name: str, observation: Mapping[str, np.ndarray]) -> "torch.Tensor":
         import torch
 
         example = self._examples.get(name)
         size = None if example is None else int(example.shape[-1])
-        tensor = torch.tensor(
-            observation[name] if name else flatten_observation(observation, self._named, size)
-        )
+        value = observation[name] if name else flatten_observation(observation, self._input_names, size)
+        tensor = torch.tensor(value)
         if self._as_floats and name.startswith("rgb_"):
             tensor = tensor.permute(2, 0, 1) / 255
         if example is None:
@@ -161,6 +153,5 @@ def _set_cpu_device(entries: dict[str, Any]) -> dict[str, Any]:
     return entries | {key: {"type": "cpu", "index": None} for key in devices if "type" in entries[key]}
 
 
-LOADER = make_checkpoint_loader(
-    {"constants.pkl", "archive_format"}, TorchProgramPolicy, is_self_contained=True
-)
+MARKER_FILES = {"constants.pkl", "archive_format"}  # TorchScript has the first, and an export the second.
+LOADER = make_checkpoint_loader(MARKER_FILES, TorchProgramPolicy, is_self_contained=True)

@@ -4,9 +4,8 @@ from pathlib import Path
 
 from reconstruct.runtime.hashing import hash_file, hash_value
 from simbridge.parallel.file_transfer import FileBundle
-from simbridge.policies.callables import CallablePolicy
 from simbridge.policies.learned.spec import SPEC_FILE, WEIGHTS_FILE
-from simbridge.policies.protocol import Fingerprint, Policy, PolicyLoader
+from simbridge.policies.protocol import CallablePolicy, Fingerprint, Policy, PolicyLoader
 
 POLICY_FILES = (SPEC_FILE, WEIGHTS_FILE)
 

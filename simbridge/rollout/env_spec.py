@@ -1,4 +1,4 @@
-"""Where the episodes of an evaluation take place."""
+"""The description of an environment that results, data sets and trained policies record."""
 
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
@@ -17,7 +17,7 @@ from simbridge.tasks.catalog import TASKS
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """All that it takes to make the same environment again. It holds no splats, so many can be kept."""
+    """Everything needed to open the same environment again. It holds no splats, so many can be kept."""
 
     config: EnvConfig = field(repr=False)
     task: str
@@ -43,7 +43,7 @@ class EnvSpec:
         )
 
     def describe(self) -> dict[str, Any]:
-        """As JSON, for what is made in it. The digest changes with anything in the scene's manifest."""
+        """Return the environment's identity as JSON data. The scene digest covers the scene's manifest."""
         return {
             "scene_digest": sha256(self.config.manifest_json.encode()).hexdigest()[:16],
             "task": self.task,
@@ -55,7 +55,7 @@ class EnvSpec:
         }
 
     def compute_digest(self) -> str:
-        """Changes with what is `described`, the scene's files, a user's task's file, and our version."""
+        """Hash `describe()`, the scene's files, the code of a user's task, and simbridge's version."""
         folder, manifest = self.config.folder, self.config.manifest
         files = [hash_file(folder / name) for name in list_scene_files(folder, manifest)]
         return hash_value([self.describe(), files, self.task_fingerprint.digest, version("simbridge")])

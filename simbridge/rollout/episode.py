@@ -1,4 +1,4 @@
-"""The records of an episode before and after its rollout, and the seeds of episodes."""
+"""The records of an episode: the trial that requests it, its seed, initial state, metrics and outcome."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,6 +14,13 @@ from simbridge.policies.guard import EpisodeError, InfrastructureError, PolicyEr
 from simbridge.robots.control_modes import ControlMode
 from simbridge.rollout.failures import OUT_OF_BOUNDS, SHORTCUT
 
+# `episodes.csv` and the sheet of real trials identify an initial state by these. Poses are in the base frame.
+INITIAL_STATE_COLUMNS = (
+    *("instruction", "seconds"),
+    *("target_xyz_m", "target_yaw_rad", "goal_xyz_m", "joints_rad"),
+)
+EPISODE_METRICS = ("tracking_error_rad", "brightness", "warmth")  # docs/diagnosis.md defines them.
+
 
 class SceneTask(NamedTuple):
     scene: str
@@ -22,14 +29,14 @@ class SceneTask(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    """An episode that is yet to be played."""
+    """The request for one episode of a policy in a scene and task."""
 
     scene: str
     task: str
     policy: str
     number: int
     seed: int
-    conditions: tuple[tuple[str, float], ...] = ()  # In place of those that the ranges would give.
+    conditions: tuple[tuple[str, float], ...] = ()  # Domain parameters that override the sampled ones.
     record_metrics: bool = False
 
     @property
@@ -41,18 +48,18 @@ class Trial:
 class Episode:
     trial: Trial
     success: bool
-    progress: float  # At the end.
-    actions: np.ndarray = field(repr=False)  # A row for each step. With the seed, they repeat the episode.
+    progress: float  # The task's progress at the last step.
+    actions: np.ndarray = field(repr=False)  # One row per step. With the seed, they reproduce the episode.
     control: ControlMode
     conditions: Mapping[str, float] = field(repr=False)
-    physical_failure: str = ""  # What the arm was seen to do, if it failed: one of `FAILURES`.
-    error: PolicyError | None = None  # The policy's own, which makes the episode a failure.
-    gauges: Mapping[str, float] = field(default_factory=dict)
-    fault: InfrastructureError | None = None  # With one, the episode counts in no rate.
-    shortcut: str = ""  # Why the end state, which was reached, does not count.
-    excess: str = ""  # Which values were far outside their bounds.
-    still_progressing: bool = False  # The horizon ended it while it was getting closer to success.
-    start: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    physical_failure: str = ""  # One of `PHYSICAL_FAILURES`, if the episode failed.
+    error: PolicyError | None = None  # An error by the policy makes the episode a failure.
+    gauges: Mapping[str, float] = field(default_factory=dict)  # The `EPISODE_METRICS`, if they were recorded.
+    fault: InfrastructureError | None = None  # An episode with a fault is left out of every rate.
+    shortcut: str = ""  # The reason why a goal state that was reached does not count.
+    excess: str = ""  # A description of the action values that were far outside their bounds.
+    still_progressing: bool = False  # The time limit ended the episode while its progress was rising.
+    start: Mapping[str, Any] = field(default_factory=dict, repr=False)  # The `INITIAL_STATE_COLUMNS`.
 
     @property
     def is_counted(self) -> bool:
@@ -60,7 +67,7 @@ class Episode:
 
     @property
     def is_complete(self) -> bool:
-        """Whether it was played until the task ended it."""
+        """Whether the episode ran to its end, with no error or fault."""
         return self.fault is None and self.error is None
 
     @property
@@ -79,10 +86,10 @@ class Episode:
         return "error" if not self.is_complete else "success" if self.success else "failure"
 
     def end_with(self, error: EpisodeError | None) -> "Episode":
-        """Return this episode with a copy of `error`, whose frames would hold the policy's arrays."""
-        own = PolicyError(error.kind, error.reason) if isinstance(error, PolicyError) else None
-        fault = InfrastructureError(error.kind, error.reason) if error and not own else None
-        return replace(self, error=own, fault=fault)
+        """Return this episode with a copy of `error`. The original's traceback would keep arrays alive."""
+        policy_error = PolicyError(error.kind, error.reason) if isinstance(error, PolicyError) else None
+        fault = InfrastructureError(error.kind, error.reason) if error and not policy_error else None
+        return replace(self, error=policy_error, fault=fault)
 
 
 class SeedPurpose(IntEnum):
@@ -93,7 +100,7 @@ class SeedPurpose(IntEnum):
 
 
 def derive_episode_seed(seed: int, number: int, purpose: SeedPurpose = SeedPurpose.EVALUATION) -> int:
-    """Hashed, so that neighbouring seeds share no episodes. Those of different purposes never coincide."""
+    """Hash a run's seed and an episode's number, so that neither nearby seeds nor purposes share episodes."""
     return int(np.random.SeedSequence([seed, number]).generate_state(1)[0]) + (purpose << 32)
 
 
@@ -102,40 +109,28 @@ def make_aborted_episode(trial: Trial, error: EpisodeError) -> Episode:
     return Episode(trial, False, 0.0, np.zeros(0), ControlMode(), {}, "never_reached").end_with(error)
 
 
-INITIAL_STATE_COLUMNS = (
-    "instruction",
-    "seconds",
-    "target_xyz_m",
-    "target_yaw_rad",
-    "goal_xyz_m",
-    "joints_rad",
-)
-
-
 def describe_initial_state(env: Simulation) -> dict[str, Any]:
-    """Return the `INITIAL_STATE_COLUMNS` of an environment just reset. Positions are in the robot's base frame."""
+    """Return the `INITIAL_STATE_COLUMNS` of an environment that has just been reset."""
     base_from_scene, start = env.world.robot.base_from_scene, env.start
-    facts: dict[str, Any] = {"instruction": env.instruction, "seconds": env.horizon}
+    columns: dict[str, Any] = {"instruction": env.instruction, "seconds": env.horizon}
     if env.context.target is not None:
         pose = base_from_scene @ env.context.target.pose()
-        facts["target_xyz_m"] = _format_vector(pose[:3, 3])
-        facts["target_yaw_rad"] = round(float(compute_heading(pose[:3, 0])), 3)
-    facts["goal_xyz_m"] = _format_vector(transform_points(base_from_scene, start.goal))
-    return facts | {"joints_rad": _format_vector(start.joints)}
+        columns["target_xyz_m"] = _format_vector(pose[:3, 3])
+        columns["target_yaw_rad"] = round(float(compute_heading(pose[:3, 0])), 3)
+    columns["goal_xyz_m"] = _format_vector(transform_points(base_from_scene, start.goal))
+    return columns | {"joints_rad": _format_vector(start.joints)}
 
 
 def _format_vector(values: np.ndarray) -> str:
     return "[" + ", ".join(f"{value:.3f}" for value in values) + "]"
 
 
-EPISODE_METRICS = ("tracking_error_rad", "brightness", "warmth")  # docs/diagnosis.md defines them.
-
-
 class EpisodeMetrics:
-    """Measures the joints' tracking error, and the brightness and warmth of the first camera image."""
+    """Metrics that a real robot can log too: joint tracking error, and the first image's color statistics."""
 
     def __init__(self, env: Simulation) -> None:
-        self._env, self._errors = env, list[np.ndarray]()
+        self._env = env
+        self._errors: list[np.ndarray] = []
         self._goal: np.ndarray | None = None
         camera = f"rgb_{env.world.manifest.cameras[0].name}"
         self._color = env.observe([camera])[camera].mean(axis=(0, 1))

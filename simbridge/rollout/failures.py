@@ -1,4 +1,4 @@
-"""How an episode failed, from what was seen on the way. The rules are in docs/evaluation.md."""
+"""Classify how an episode failed, from its contacts and grasps. The rules are in docs/evaluation.md."""
 
 import numpy as np
 
@@ -8,17 +8,17 @@ from simbridge.tasks.picking import is_gripped, measure_lift_height
 
 PHYSICAL_FAILURES = ("never_reached", "missed_grasp", "dropped", "collided", "timed_out")
 
-# These explain a failure better than what the arm was seen to do, and so take its place.
+# These explain a failure better than a physical one does, and so take its place.
 SHORTCUT, OUT_OF_BOUNDS = "shortcut", "out_of_bounds"
 ALL_FAILURES = (*PHYSICAL_FAILURES, SHORTCUT, OUT_OF_BOUNDS)
 
-NEAR_TARGET_M = 0.02  # From the target's bounding box, or the goal: the tool has then reached it.
-MIN_CARRY_HEIGHT_M = 0.01  # Above where it stood.
-MIN_COLLISION_FORCE_N = 20.0  # Newtons, for an arm of the Panda's size. Less is a brush.
+NEAR_TARGET_M = 0.02  # The tool has reached the target's bounding box, or the goal, when it is this near.
+MIN_CARRY_HEIGHT_M = 0.01
+MIN_COLLISION_FORCE_N = 20.0  # This is for an arm of the Panda's size, and scales with the square of reach.
 
 
 class FailureClassifier:
-    """Follows an episode step by step, and names the way in which it failed."""
+    """An observer that follows an episode step by step, and names its failure mode."""
 
     def __init__(self, episode: TaskEpisode) -> None:
         self._episode, self._context = episode, episode.context
@@ -27,19 +27,20 @@ class FailureClassifier:
 
     def update(self) -> None:
         """Record the contacts and the grasp after a step."""
-        world, target = self._context.world, self._context.target
-        aim = target if self._task.needs_target else None
+        world = self._context.world
+        target = self._context.target if self._task.needs_target else None
         for contact in world.client.get_contacts(world.robot.body):
-            if aim is not None and contact.other_body == aim.body:
+            if target is not None and contact.other_body == target.body:
                 self._reached |= contact.distance < MAX_CONTACT_DISTANCE_M
             elif contact.link not in world.robot.base_links:
                 self._collided |= contact.force > MIN_COLLISION_FORCE_N * world.robot.model.reach_scale**2
         if not self._reached:
-            low, high = (self._start.goal,) * 2 if aim is None else world.client.get_bounds(aim.body)
+            low, high = (self._start.goal,) * 2 if target is None else world.client.get_bounds(target.body)
             tool = world.robot.scene_from_tool()[:3, 3]
             self._reached = bool(np.linalg.norm(tool - np.clip(tool, low, high)) < NEAR_TARGET_M)
-        elif aim is not None and self._task.needs_grasp and not self._carried and is_gripped(world, aim):
-            self._gripped, self._carried = True, measure_lift_height(aim, self._start) > MIN_CARRY_HEIGHT_M
+        elif target and self._task.needs_grasp and not self._carried and is_gripped(world, target):
+            self._gripped = True
+            self._carried = measure_lift_height(target, self._start) > MIN_CARRY_HEIGHT_M
 
     def classify(self) -> str:
         """Return one of `PHYSICAL_FAILURES` for an episode that has ended without success."""

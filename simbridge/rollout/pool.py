@@ -1,4 +1,7 @@
-"""A pool of rollout workers. Each has its own copy of the policies, and runs one episode at a time."""
+"""A pool of rollout workers. Each has its own copy of the policies, and runs one episode at a time.
+
+A worker loads PyTorch only when a policy needs it or a camera is rendered.
+"""
 
 import logging
 import pickle
@@ -30,8 +33,9 @@ from simbridge.robots.control_modes import ControlMode
 PICKLING_ADVICE = "Put it in a module and give it as 'module:function', or use one worker."
 
 R = TypeVar("R")
+Key = TypeVar("Key")
 
-# Runs one episode and returns its record, as `run_rollout` does for an evaluation.
+# A function that runs one episode and returns its record, as `run_rollout` does for an evaluation.
 Rollout = Callable[[PolicyRunner, Simulation], R]
 
 
@@ -45,10 +49,9 @@ class PackedPolicy(NamedTuple):
 
 
 class RolloutWorker:
-    """Keeps one environment and its policies between episodes. A policy is loaded when it is first needed.
+    """A worker that keeps one environment and its policies between episodes, and loads each on first use.
 
-    Args:
-        runners: The policies that are already loaded, for a worker in the calling process.
+    A worker in the calling process is given the `runners` that are already loaded.
     """
 
     def __init__(self, runners: Mapping[str, PolicyRunner] | None = None) -> None:
@@ -93,16 +96,14 @@ def _unpack_policy(name: str, packed: PackedPolicy) -> PolicyLike:
     try:
         policy: PolicyLike = pickle.loads(packed.pickled)
     except (AttributeError, ImportError) as error:  # It was defined in a notebook, for example.
-        raise InputError(
-            f"Policy {name!r} cannot be found by a worker: {error}. {PICKLING_ADVICE}"
-        ) from error
+        message = f"Policy {name!r} cannot be found by a worker: {error}. {PICKLING_ADVICE}"
+        raise InputError(message) from error
     return policy if packed.bundle is None else f"{packed.bundle.locate()}/{policy}"
 
 
-Key = TypeVar("Key")
 EnvSetup = WorkerSetup[RolloutWorker]
 
-# Is told what cannot take part, and why. If it returns, the work goes on without that part.
+# A handler receives the name of a part that cannot be used, and the error. If it returns, the run continues.
 RefusalHandler = Callable[[str, InputError], None]
 
 
@@ -120,7 +121,7 @@ class RolloutJob(Generic[Key, R]):
 
 
 class RolloutPool:
-    """Loads policies, and runs their episodes in this process, in worker processes or on a Ray cluster.
+    """A pool that loads policies, and runs their episodes here, in worker processes or on a Ray cluster.
 
     Args:
         policies: The policies by name.
@@ -189,16 +190,12 @@ class RolloutPool:
         self, jobs: Mapping[EnvSetup, Iterable[RolloutJob[Key, R]]]
     ) -> Iterator[tuple[Key, R | InfrastructureError | WorkerDiedError]]:
         """Run the jobs of each environment, and yield each job's key and result as it finishes."""
-        return self._scheduler.run(
-            JobGroup(
-                (*self._policy_setups, env),
-                (
-                    (job.key, partial(RolloutWorker.run, policy=job.policy, rollout=job.rollout))
-                    for job in own
-                ),
-            )
-            for env, own in jobs.items()
-        )
+
+        def make_job(job: RolloutJob[Key, R]) -> tuple[Key, Callable[[RolloutWorker], object]]:
+            return job.key, partial(RolloutWorker.run, policy=job.policy, rollout=job.rollout)
+
+        groups = (JobGroup((*self._policy_setups, env), map(make_job, group)) for env, group in jobs.items())
+        return self._scheduler.run(groups)
 
     def run_in_order(self, env: EnvSetup, rollouts: Iterable[Rollout[R]]) -> Iterator[R]:
         """Run episodes of the pool's only policy, and yield their results in order.
@@ -210,15 +207,15 @@ class RolloutPool:
         (policy,) = self.runners
         jobs = (RolloutJob(number, policy, rollout) for number, rollout in enumerate(rollouts))
         finished: dict[int, R] = {}
-        due = 0
+        next_number = 0
         try:
             for number, result in self.run({env: jobs}):
                 if isinstance(result, WorkerDiedError | EpisodeError):
                     raise result
                 finished[number] = result
-                while due in finished:
-                    yield finished.pop(due)
-                    due += 1
+                while next_number in finished:
+                    yield finished.pop(next_number)
+                    next_number += 1
         except EpisodeError as error:
             raise InputError(f"Policy {policy!r}: {error.reason}") from None
 
@@ -232,17 +229,15 @@ class RolloutPool:
         gpu_bytes = _measure_gpu_memory()
         with report_if_slow(f"Loading policy {name}"):
             runner = PolicyRunner(name, policy, default_control)
-        uses_gpu = (
-            bool(select_visual_names(runner.interface.observations)) or _measure_gpu_memory() > gpu_bytes
-        )
+        needs_cameras = bool(select_visual_names(runner.interface.observations))
+        uses_gpu = needs_cameras or _measure_gpu_memory() > gpu_bytes
         if self.is_isolated:
             source, bundle = runner.loader.bundle(runner.source) if self._ray else (runner.source, None)
             try:
                 pickled = (cloudpickle if self._ray else pickle).dumps(source)
             except (pickle.PicklingError, AttributeError, TypeError) as error:
-                raise InputError(
-                    f"Policy {name!r} cannot be sent to a worker: {error}. {PICKLING_ADVICE}"
-                ) from error
+                message = f"Policy {name!r} cannot be sent to a worker: {error}. {PICKLING_ADVICE}"
+                raise InputError(message) from error
             self._packed[name] = PackedPolicy(pickled, default_control, runner.loaded_files, bundle)
             runner.close()  # It may hold much memory, or a port that a worker needs.
         self.runners[name] = runner
@@ -250,14 +245,13 @@ class RolloutPool:
 
     @cached_property
     def _policy_setups(self) -> tuple[WorkerSetup[RolloutWorker], ...]:
-        """The setup that sends the policies. It is made late, when the tasks' code has been imported too."""
+        """The setup that sends the policies. It is made on first use, after the tasks' code is imported."""
         if not self.is_isolated:
             return ()
         code = bundle_user_code() if self._ray else []
         files = (*code, *(packed.bundle for packed in self._packed.values() if packed.bundle))
-        return (
-            WorkerSetup(partial(RolloutWorker.receive_policies, policies=self._packed, code=code), files),
-        )
+        call = partial(RolloutWorker.receive_policies, policies=self._packed, code=code)
+        return (WorkerSetup(call, files),)
 
 
 def _measure_gpu_memory() -> int:

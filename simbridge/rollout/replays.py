@@ -1,4 +1,4 @@
-"""An episode as a small file. Its seed, conditions and actions repeat it in the same scene."""
+"""Replay an episode from its seed, domain parameters and actions, as snapshots or as a video."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -23,6 +23,12 @@ from simbridge.robots.control_modes import DEFAULT_CONTROL_RATE_HZ, ControlMode
 from simbridge.rollout.episode import Episode
 
 logger = logging.getLogger(__name__)
+
+PANEL_SIZE_PX = 360
+CAPTION_HEIGHT_PX = 28
+RENDER_BATCH_SIZE = 8
+LAST_FRAME_S = 0.45  # The last frame is held this long, so that the outcome can be read.
+WHITE, GREEN, RED = (255, 255, 255), (90, 230, 110), (255, 110, 100)
 
 
 class Replay(Record):
@@ -54,27 +60,19 @@ def read_replay(path: Path) -> Replay:
 
 
 def replay_snapshots(replay: Replay, env: Simulation) -> list[Snapshot]:
+    """Repeat an episode, and return a snapshot of every step. Warn if it no longer has the same outcome."""
     env.set_interface(PolicyInterface(control=ControlMode(replay.action_space, replay.control_rate)))
     env.reset(seed=replay.seed, options={"conditions": replay.conditions})
-    moments = [env.snapshot()]
+    snapshots = [env.snapshot()]
     for action in env.check_action("The episode's actions", replay.actions):
         *_, info = env.advance(action)
-        moments.append(env.snapshot())
+        snapshots.append(env.snapshot())
     if info["is_success"] != replay.success:
         cause = "The scene or the machine has changed since."
         if env.task.version != replay.task_version:
             cause = f"The task had version {replay.task_version}, and now has {env.task.version}."
         logger.warning("The episode does not end as it did. %s", cause)
-    return moments
-
-
-PANEL_SIZE_PX = 360
-CAPTION_HEIGHT_PX = 28
-RENDER_BATCH_SIZE = 8
-WHITE, GREEN, RED = (255, 255, 255), (90, 230, 110), (255, 110, 100)
-
-# The last frame stays this long, so that the outcome can be read.
-LAST_FRAME_S = 0.45
+    return snapshots
 
 
 def write_episode_video(env: SceneEnv, episode: Episode, path: Path) -> None:
@@ -92,21 +90,18 @@ def _render_frames(env: SceneEnv, episode: Episode) -> Iterator[np.ndarray]:
             snapshots.append(env.snapshot())
             env.advance(action)
         yield from (_add_caption(image, caption, WHITE) for image in _render_panels(env.rig, snapshots))
-    outcome, color = episode.failure.replace("_", " ") or episode.outcome, GREEN if episode.success else RED
+    outcome = episode.failure.replace("_", " ") or episode.outcome
     (last,) = _render_panels(env.rig, [env.snapshot()])
-    yield from [_add_caption(last, f"{caption} ({outcome})", color)] * episode.control.count_steps(
-        LAST_FRAME_S
-    )
+    last = _add_caption(last, f"{caption} ({outcome})", GREEN if episode.success else RED)
+    yield from [last] * episode.control.count_steps(LAST_FRAME_S)
 
 
 def _render_panels(rig: CameraRig, snapshots: Sequence[Snapshot]) -> np.ndarray:
-    """(snapshots, H, W, 3), with the cameras side by side."""
-    films = [
-        to_numpy(rig.render(resize_camera(camera, PANEL_SIZE_PX), snapshots).rgb)
-        for camera in rig.cameras.values()
-    ]
-    height = max(film.shape[1] for film in films)
-    padded = [np.pad(film, ((0, 0), (0, height - film.shape[1]), (0, 0), (0, 0))) for film in films]
+    """Render all cameras side by side, and return images of shape (len(snapshots), H, W, 3)."""
+    cameras = [resize_camera(camera, PANEL_SIZE_PX) for camera in rig.cameras.values()]
+    views = [to_numpy(rig.render(camera, snapshots).rgb) for camera in cameras]
+    height = max(view.shape[1] for view in views)
+    padded = [np.pad(view, ((0, 0), (0, height - view.shape[1]), (0, 0), (0, 0))) for view in views]
     return np.concatenate(padded, axis=2)
 
 

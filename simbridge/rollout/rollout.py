@@ -11,7 +11,7 @@ from simbridge.policies.runner import GuardFactory, PolicyRunner
 from simbridge.rollout.episode import Episode, EpisodeMetrics, Trial, describe_initial_state
 from simbridge.rollout.failures import FailureClassifier
 
-# With this share of its actions far outside their bounds, an episode is not what the policy meant.
+# An episode is labeled out of bounds if this fraction of its actions are far outside their bounds.
 MIN_EXCESS_SHARE = 0.25
 
 
@@ -19,9 +19,7 @@ def run_rollout(
     trial: Trial, runner: PolicyRunner, env: Simulation, guard: GuardFactory = nullcontext
 ) -> Episode:
     """Run one episode and return its record. Under a `guard`, a policy's error ends only this episode."""
-    env.set_interface(
-        replace(runner.interface, observations=())
-    )  # The runner observes only when it needs a chunk.
+    env.set_interface(replace(runner.interface, observations=()))  # The runner observes once per chunk.
     options = {"conditions": dict(trial.conditions)} if trial.conditions else None
     _, info = env.reset(seed=trial.seed, options=options)
     initial_state = describe_initial_state(env)
@@ -57,7 +55,7 @@ def run_rollout(
 
 
 def _explain_excess(env: Simulation, actions: np.ndarray) -> str:
-    """Say which values were far outside their bounds, if that happened in many steps."""
+    """Describe the action values that were far outside their bounds, if that happened in many steps."""
     if len(actions) and env.actions.find_excess(actions).any(axis=1).mean() >= MIN_EXCESS_SHARE:
         return env.actions.explain_excess(actions)
     return ""

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 from reconstruct.core.errors import InputError
@@ -25,9 +24,9 @@ MIN_LINKED_BYTES = 1 << 20  # Smaller files are copied, since a text editor may 
 class SceneSnapshot:
     """The files of a scene as they are now, in a temporary folder that has the scene's name.
 
-    Our commands replace a scene's folder and never write into its files, so hard links are enough. Files on
-    another file system are copied. As a context manager it deletes the snapshot at the end, and makes
-    refusals name the user's folder.
+    simbridge's commands replace a scene's folder and never write into its files, so hard links are enough.
+    Files on another file system are copied. As a context manager, it deletes the snapshot on exit and
+    rewrites any `InputError` to name the user's folder.
 
     Attributes:
         original: The user's folder.
@@ -39,17 +38,16 @@ class SceneSnapshot:
         self.original = scene.folder if isinstance(scene, Scene) else resolve_scene_folder(scene)
         self._root = _make_process_folder(os.getpid()) / uuid.uuid4().hex[:8]
         self.folder = self._root / (self.original.name or "scene")
-        self.scene: SceneLike = (
-            replace(scene, folder=self.folder) if isinstance(scene, Scene) else self.folder
-        )
+        opened = scene if isinstance(scene, Scene) else None
+        self.scene: SceneLike = replace(opened, folder=self.folder) if opened else self.folder
         try:
-            self._copy_one_version(scene if isinstance(scene, Scene) else None)
+            self._copy_one_version(opened)
         except BaseException:
             self.close()
             raise
 
     def with_original_path(self, error: InputError) -> InputError:
-        """Rewrite a refusal that names the snapshot, so that it names the user's folder."""
+        """Rewrite an error that names the snapshot, so that it names the user's folder."""
         error.args = (str(error).replace(str(self.folder), str(self.original)),)
         return error
 
@@ -59,13 +57,13 @@ class SceneSnapshot:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.close()
         if isinstance(error, InputError):
             self.with_original_path(error)
 
     def _copy_one_version(self, opened: Scene | None) -> None:
-        """Start again if the folder is replaced meanwhile, which would mix the files of two versions."""
+        """Copy the files, and start again if the folder is replaced meanwhile, which would mix versions."""
         for _ in range(MAX_COPY_ATTEMPTS):
             before = _identify_version(self.original)
             try:

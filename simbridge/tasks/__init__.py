@@ -1,1 +1,1 @@
-"""Tasks: random starts, a success rule and a scripted expert for each."""
+"""Manipulation tasks. Each has a success rule, a distribution of initial states and a scripted expert."""

@@ -1,4 +1,4 @@
-"""The table of built-in tasks, and finding a task from its name, its file or its class."""
+"""The table of built-in tasks, and the lookup of a task by its name, its file or its class."""
 
 import inspect
 import math
@@ -19,7 +19,7 @@ TaskLike = str | PathLike[str] | type[Task]
 
 
 class NoTask(Task):
-    """The task of an environment that was given none. Its episodes have no goal and never end."""
+    """The placeholder for `task=None`. Its episodes have no goal and never end."""
 
     seconds = math.inf
     needs_target = False
@@ -35,23 +35,23 @@ class NoTask(Task):
 
 def resolve_task(given: TaskLike) -> type[Task]:
     """Return the task for a built-in name, a class, `file.py`, `file.py:Class` or `module:Class`."""
-    found: object = fspath(given) if isinstance(given, PathLike) else given
-    if isinstance(found, str):
-        if found in TASKS:
-            return TASKS[found]
-        if found.endswith(".py"):
-            found = _find_only_task(found)
-        elif ":" in found:
-            found = import_user_object("task", found, _is_user_task)
+    task: object = fspath(given) if isinstance(given, PathLike) else given
+    if isinstance(task, str):
+        if task in TASKS:
+            return TASKS[task]
+        if task.endswith(".py"):
+            task = _find_only_task(task)
+        elif ":" in task:
+            task = import_user_object("task", task, _is_user_task)
         else:
-            raise unknown_name_error("task", found, [*TASKS, "file.py", "module:Class"])
-    if isinstance(found, Task):
-        name = type(found).__name__
+            raise unknown_name_error("task", task, [*TASKS, "file.py", "module:Class"])
+    if isinstance(task, Task):
+        name = type(task).__name__
         raise InputError(f"The task is an instance of {name}. Give the class, as each episode makes its own.")
-    if not inspect.isclass(found) or not issubclass(found, Task):
-        raise InputError(f"The task {given!r:.80} is no name of ours, and no subclass of simbridge.Task.")
-    _validate_task(found)
-    return found
+    if not inspect.isclass(task) or not issubclass(task, Task):
+        raise InputError(f"The task {given!r:.80} is not a built-in name or a subclass of simbridge.Task.")
+    _validate_task(task)
+    return task
 
 
 def _validate_task(task: type[Task]) -> None:
@@ -63,7 +63,7 @@ def _validate_task(task: type[Task]) -> None:
     if not isinstance(task.name, str) or not task.name:
         raise InputError(f"{label}.name is {task.name!r:.60}. Give some text, or leave it out.")
     if TASKS.get(task.name, task) is not task:
-        raise InputError(f"The task {label} is called {task.name!r}, like one of ours. Rename it.")
+        raise InputError(f"The task {label} is called {task.name!r}, like a built-in task. Rename it.")
 
 
 def _is_user_task(value: object) -> bool:
@@ -71,12 +71,9 @@ def _is_user_task(value: object) -> bool:
 
 
 def _find_only_task(file: str) -> object:
-    found = {
-        name: value
-        for name, value in vars(import_user_module("task", file, file)).items()
-        if _is_user_task(value)
-    }
-    if len(found) != 1:
-        fix = f"Name one, as in {file}:{next(iter(found))}." if found else "Write one in it."
-        raise InputError(f"{file} has {len(found)} subclasses of simbridge.Task. {fix}")
-    return next(iter(found.values()))
+    module = import_user_module("task", file, file)
+    tasks = {name: value for name, value in vars(module).items() if _is_user_task(value)}
+    if len(tasks) != 1:
+        fix = f"Name one, as in {file}:{next(iter(tasks))}." if tasks else "Write one in it."
+        raise InputError(f"{file} has {len(tasks)} subclasses of simbridge.Task. {fix}")
+    return next(iter(tasks.values()))

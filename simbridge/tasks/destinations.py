@@ -1,10 +1,11 @@
-"""Where a carried object is to go: a region of its support, or another object."""
+"""Destinations for pick and place: a circular region of the support surface, or another object."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.random import Generator
 
 from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.transforms import invert, make_pose, rotation_about_z, transform_points
@@ -16,215 +17,189 @@ from simbridge.sim.world import World
 from simbridge.tasks.target import Target
 
 DEFAULT_REGION_RADIUS_M = 0.04
-REGION_DISTANCE_RANGE_M = (0.12, 0.25)  # Of a region that is drawn at random, in the arm's sizes.
+REGION_DISTANCE_RANGE_M = (0.12, 0.25)  # From the target to a random region. It shrinks for a small arm.
 GROUND_TOLERANCE_M = 0.01
 REGION_YAWS_RAD = np.radians([0, 45, -45, 90, -90])
 
 MAX_STACK_TILT_RAD = np.radians(15)
-STACK_TOLERANCE_M = 0.008  # How far below the top of its host a stacked object's underside may be.
-CONTACT_TOLERANCE_M, MAX_LOWERING_STEPS = 0.0005, 80
-STABILITY_TEST_S, ROBOT_PARKING_HEIGHT_M = 1.5, 10.0
-STABILITY_TEST_OFFSET_M = (
-    0.003  # No expert is more exact, so a stack must bear being this far off its middle.
-)
+STACK_TOLERANCE_M = 0.008  # A stacked object's underside may be this far below the receptacle's top.
+CONTACT_TOLERANCE_M = 0.0005
+MAX_LOWERING_STEPS = 80
+STABILITY_TEST_S = 1.5
+STABILITY_TEST_OFFSET_M = 0.003  # A stack must stand this far off center, since no expert is more exact.
+ROBOT_PARKING_HEIGHT_M = 10.0
+
+# A pose of the target at its destination, and the bottom center of the target in that pose.
+Placement = tuple[np.ndarray, np.ndarray]
 
 
 class Destination(ABC):
-    """A destination keeps no reference to a world, so that it can be sent to a worker."""
+    """The place to carry the target to. It holds no reference to a world, so it can be sent to a worker."""
 
-    words: str  # Completes "put the object ...".
-    # From how high the object may be let go, where the hand has no room lower.
-    drops: tuple[float, ...] = (0.0,)
-    depth = 0.0  # How far below the rim of a container the object comes to rest.
-
-    def marker(self) -> Marker | None:
-        return None
+    phrase: str  # This completes the instruction "put the object ...".
+    drop_heights: tuple[float, ...] = (0.0,)  # The gripper releases at the lowest one where it has room.
+    depth = 0.0  # The target comes to rest this far below the rim of a container.
+    marker: Marker | None = None
 
     def locate(self, world: World, goal: np.ndarray) -> np.ndarray:
         """Return `goal`, shifted to where the destination is now."""
         return goal
 
     @abstractmethod
-    def ends(
-        self, world: World, target: Target, rng: np.random.Generator, pose: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Poses in which the target, now at `pose`, would rest there, each with the point under it."""
+    def propose(self, world: World, target: Target, rng: Generator, pose: np.ndarray) -> Iterator[Placement]:
+        """Yield the placements in which the target, which is now at `pose`, would rest here."""
 
     @abstractmethod
-    def holds(self, world: World, target: Target, goal: np.ndarray) -> bool:
-        """Whether the target is there."""
-
-    def _moved(self, target: Target, pose: np.ndarray, turn: float, place: np.ndarray) -> np.ndarray:
-        """`pose` turned about z, with the target standing on `place`."""
-        return (
-            make_pose(rotation_about_z(turn), place) @ make_pose(None, -target.bottom_center_at(pose)) @ pose
-        )
+    def contains(self, world: World, target: Target, goal: np.ndarray) -> bool:
+        """Return whether the target is at this destination now."""
 
 
 class RegionDestination(Destination):
-    """A green spot. Without a `center` each episode has its own."""
+    """A disk on the support, drawn as a green spot. Without a `center`, each episode samples one."""
 
-    words = "on the green spot"
+    phrase = "on the green spot"
 
     def __init__(self, center: np.ndarray | None, radius: float) -> None:
         self._center, self._radius = center, radius
+        self.marker = DiskMarker(radius)
 
-    def marker(self) -> DiskMarker:
-        return DiskMarker(self._radius)
-
-    def ends(
-        self, world: World, target: Target, rng: np.random.Generator, pose: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        place = first = target.center_at(pose)
-        if self._center is None:
-            away = rng.uniform(*REGION_DISTANCE_RANGE_M) * np.clip(world.robot.model.reach_scale, 0.5, 1)
-            place = first + rotation_about_z(rng.uniform(0, 2 * np.pi))[:, 0] * away
-        goal = np.array([*(place[:2] if self._center is None else self._center), target.ground])
-        too_near = np.linalg.norm((goal - first)[:2]) < self._radius + GROUND_TOLERANCE_M
+    def propose(self, world: World, target: Target, rng: Generator, pose: np.ndarray) -> Iterator[Placement]:
+        origin, center = target.center_at(pose), self._center
+        if center is None:
+            distance = rng.uniform(*REGION_DISTANCE_RANGE_M) * np.clip(world.robot.model.reach_scale, 0.5, 1)
+            center = origin + rotation_about_z(rng.uniform(0, 2 * np.pi))[:, 0] * distance
+        goal = np.array([*center[:2], target.support_height])
+        too_near = np.linalg.norm((goal - origin)[:2]) < self._radius + GROUND_TOLERANCE_M
         if too_near or not clearance.is_within_reach(world, goal):
             return
-        swing = clearance.compute_facing_yaw(world, goal) - clearance.compute_facing_yaw(world, first)
-        for turn in swing + REGION_YAWS_RAD:
-            if target.fits(end := self._moved(target, pose, turn, goal)):
+        base_yaw = clearance.compute_facing_yaw(world, goal) - clearance.compute_facing_yaw(world, origin)
+        for yaw in base_yaw + REGION_YAWS_RAD:
+            end = _move_target(target, pose, yaw, goal)
+            if target.fits(end):
                 yield end, goal
 
-    def holds(self, world: World, target: Target, goal: np.ndarray) -> bool:
+    def contains(self, world: World, target: Target, goal: np.ndarray) -> bool:
         pose = target.pose()
-        near = np.linalg.norm((target.center_at(pose) - goal)[:2]) < self._radius
-        return bool(near and abs(target.bottom_at(pose) - goal[2]) < GROUND_TOLERANCE_M)
+        is_near = np.linalg.norm((target.center_at(pose) - goal)[:2]) < self._radius
+        return bool(is_near and abs(target.bottom_at(pose) - goal[2]) < GROUND_TOLERANCE_M)
 
 
 class ObjectDestination(Destination):
-    """An object or a fixture that bears the target alone. If `stacked`, upright and on its very top."""
+    """A receptacle: an object or a fixture that must bear the target, with no help from the static scene.
+
+    If `stacked`, the target must also stand upright on its top. `stable_yaws` lists the headings, relative
+    to the receptacle's, at which the target stays in place when it is released.
+    """
 
     def __init__(self, world: World, target: Target, entry: SceneObject, stacked: bool) -> None:
-        self.name, self._stacked = entry.name, stacked
-        self._stored_size, self._stored_up = np.array(entry.size), np.array(entry.scene_from_object[2][:3])
-        self.turns = [
-            turn for turn in (0.0, np.pi / 2) if self._stays(world, target, turn)
-        ]  # Against the host's heading.
+        self._entry, self._stacked = entry, stacked
+        self.stable_yaws = [yaw for yaw in (0.0, np.pi / 2) if self._is_stable(world, target, yaw)]
         world.rebuild()
-        end = self._lowered(
-            world,
-            target,
-            target.scanned_pose,
-            self._aligned(world, target.scanned_pose) + min(self.turns, default=0.0),
-        )
-        self.depth = 0.0 if stacked or end is None else max(0.0, self._top(world) - target.bottom_at(end))
-        inside = self.depth > STACK_TOLERANCE_M
-        self.words = f"{'into' if inside else 'on'} {entry.name}"
-        self.drops = (0.0, 0.02, 0.04, 0.07) if inside else (0.0,)
+        yaw = self._compute_aligning_yaw(world, target.scanned_pose) + min(self.stable_yaws, default=0.0)
+        end = self._lower_target(world, target, target.scanned_pose, yaw)
+        if not stacked and end is not None:
+            self.depth = max(0.0, self._read_top(world) - target.bottom_at(end))
+        is_inside = self.depth > STACK_TOLERANCE_M
+        self.phrase = f"{'into' if is_inside else 'on'} {entry.name}"
+        self.drop_heights = (0.0, 0.02, 0.04, 0.07) if is_inside else (0.0,)
         world.rebuild()
 
-    def ends(
-        self, world: World, target: Target, rng: np.random.Generator, pose: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        host, first = self._pose(world), target.center_at(pose)
-        if self._over_host(world, first):
+    def propose(self, world: World, target: Target, rng: Generator, pose: np.ndarray) -> Iterator[Placement]:
+        origin, center = target.center_at(pose), self._read_pose(world)[:3, 3]
+        if self._is_within_footprint(world, origin):
             return
-        swing = clearance.compute_facing_yaw(world, host[:3, 3]) - clearance.compute_facing_yaw(world, first)
-        turns = [self._aligned(world, pose) + turn + half for turn in self.turns for half in (0, np.pi)]
-        for turn in sorted(turns, key=lambda turn: -np.cos(turn - swing)):
-            if (end := self._lowered(world, target, pose, turn)) is not None:
+        base_yaw = clearance.compute_facing_yaw(world, center) - clearance.compute_facing_yaw(world, origin)
+        aligned = self._compute_aligning_yaw(world, pose)
+        yaws = [aligned + yaw + half_turn for yaw in self.stable_yaws for half_turn in (0, np.pi)]
+        for yaw in sorted(yaws, key=lambda yaw: -np.cos(yaw - base_yaw)):
+            if (end := self._lower_target(world, target, pose, yaw)) is not None:
                 yield end, target.bottom_center_at(end)
 
-    def holds(self, world: World, target: Target, goal: np.ndarray) -> bool:
-        host = self._body(world)
-        pose = target.pose()
-        if not self._over_host(world, target.center_at(pose)) or not world.are_touching(target.body, host):
+    def contains(self, world: World, target: Target, goal: np.ndarray) -> bool:
+        receptacle, pose = self._get_body(world), target.pose()
+        is_above = self._is_within_footprint(world, target.center_at(pose))
+        if not is_above or not world.are_touching(target.body, receptacle):
             return False
-        if any(world.are_touching(target.body, body) for body in world.statics if body != host):
+        if any(world.are_touching(target.body, body) for body in world.statics if body != receptacle):
             return False
-        tilts = pose[2, :3] @ target.scanned_pose[2, :3], self._pose(world)[2, :3] @ self._stored_up
-        standing = (
-            min(tilts) > np.cos(MAX_STACK_TILT_RAD)
-            and target.bottom_at(pose) > self._top(world) - STACK_TOLERANCE_M
-        )
-        return bool(standing or not self._stacked)
+        stored_up = np.array(self._entry.scene_from_object[2][:3])
+        cosine = min(pose[2, :3] @ target.scanned_pose[2, :3], self._read_pose(world)[2, :3] @ stored_up)
+        is_on_top = target.bottom_at(pose) > self._read_top(world) - STACK_TOLERANCE_M
+        return bool(not self._stacked or (is_on_top and cosine > np.cos(MAX_STACK_TILT_RAD)))
 
     def locate(self, world: World, goal: np.ndarray) -> np.ndarray:
-        return np.array([*self._pose(world)[:2, 3], self._top(world) - self.depth])
+        return np.array([*self._read_pose(world)[:2, 3], self._read_top(world) - self.depth])
 
-    def _body(self, world: World) -> int:
-        return world.bodies_by_name()[self.name]
+    def _get_body(self, world: World) -> int:
+        return world.bodies_by_name()[self._entry.name]
 
-    def _pose(self, world: World) -> np.ndarray:
-        return world.scene_from_body(self._body(world))
+    def _read_pose(self, world: World) -> np.ndarray:
+        return world.scene_from_body(self._get_body(world))
 
-    def _aligned(self, world: World, pose: np.ndarray) -> float:
-        """The turn that gives the target the host's heading."""
-        return compute_heading(self._pose(world)[:3, 0]) - compute_heading(pose[:3, 0])
+    def _read_size(self, world: World) -> np.ndarray:
+        return world.conditions.get("scale", self._entry.name, 1.0) * np.array(self._entry.size)
 
-    def _size(self, world: World) -> np.ndarray:
-        return world.conditions.get("scale", self.name, 1.0) * self._stored_size
+    def _read_top(self, world: World) -> float:
+        return float(self._read_pose(world)[2, 3] + self._read_size(world)[2])
 
-    def _top(self, world: World) -> float:
-        return float(self._pose(world)[2, 3] + self._size(world)[2])
+    def _compute_aligning_yaw(self, world: World, pose: np.ndarray) -> float:
+        """Return the rotation about z that gives the target at `pose` the receptacle's heading."""
+        return compute_heading(self._read_pose(world)[:3, 0]) - compute_heading(pose[:3, 0])
 
-    def _over_host(self, world: World, point: np.ndarray) -> bool:
-        return bool(
-            (np.abs(transform_points(invert(self._pose(world)), point)[:2]) < self._size(world)[:2] / 2).all()
-        )
+    def _is_within_footprint(self, world: World, point: np.ndarray) -> bool:
+        local = transform_points(invert(self._read_pose(world)), point)
+        return bool((np.abs(local[:2]) < self._read_size(world)[:2] / 2).all())
 
-    def _lowered(
-        self, world: World, target: Target, pose: np.ndarray, turn: float, aside: float = 0.0
+    def _lower_target(
+        self, world: World, target: Target, pose: np.ndarray, yaw: float, offset: float = 0.0
     ) -> np.ndarray | None:
-        """Where the target first touches, coming down on the host's middle. None if not on the host."""
-        pose = self._moved(
-            target, pose, turn, np.array([*(self._pose(world)[:2, 3] + aside), self._top(world) + 0.1])
-        )
+        """Lower the target onto the receptacle and return its pose, or None if it hits another body first."""
+        above = np.array([*(self._read_pose(world)[:2, 3] + offset), self._read_top(world) + 0.1])
+        pose = _move_target(target, pose, yaw, above)
         others = clearance.list_obstacles(world, target.index)
         for _ in range(MAX_LOWERING_STEPS):
             world.place_object(target.index, pose)
             near = (c for body in others for c in world.client.find_closest_points(target.body, body, 0.05))
             gap, body = min(((contact.distance, contact.other_body) for contact in near), default=(0.05, -1))
             if gap < CONTACT_TOLERANCE_M:
-                return pose if body == self._body(world) and gap > -CONTACT_TOLERANCE_M else None
+                return pose if body == self._get_body(world) and gap > -CONTACT_TOLERANCE_M else None
             pose = raise_pose(pose, CONTACT_TOLERANCE_M / 2 - gap)
         return None
 
-    def _stays(self, world: World, target: Target, turn: float) -> bool:
-        """Whether the target, once let go, remains there. Only physics can tell."""
-        for aside in (STABILITY_TEST_OFFSET_M, -STABILITY_TEST_OFFSET_M) if self._stacked else (0.0,):
+    def _is_stable(self, world: World, target: Target, relative_yaw: float) -> bool:
+        """Simulate a release on the receptacle, and return whether the target stays there."""
+        for offset in (STABILITY_TEST_OFFSET_M, -STABILITY_TEST_OFFSET_M) if self._stacked else (0.0,):
             world.rebuild()
-            if (
-                self._lowered(
-                    world,
-                    target,
-                    target.scanned_pose,
-                    self._aligned(world, target.scanned_pose) + turn,
-                    aside,
-                )
-                is None
-            ):
+            yaw = self._compute_aligning_yaw(world, target.scanned_pose) + relative_yaw
+            if self._lower_target(world, target, target.scanned_pose, yaw, offset) is None:
                 return False
             world.move_base(raise_pose(world.robot.scene_from_base, ROBOT_PARKING_HEIGHT_M))
             for _ in range(world.control.count_steps(STABILITY_TEST_S)):
                 world.advance(world.robot.make_targets(world.robot.joint_positions(), 0.0))
-            if not self.holds(world, target, np.zeros(3)):
+            if not self.contains(world, target, np.zeros(3)):
                 return False
         return True
 
 
 def parse_region(world: World, name: str | None) -> RegionDestination | None:
-    """`name` is "X,Y" or "X,Y,RADIUS", in metres in the scene frame. None if it is no list of numbers."""
+    """Parse "X,Y" or "X,Y,RADIUS", in meters. Return None for other text, and a random region for None."""
     if name is None:
-        return RegionDestination(
-            None, DEFAULT_REGION_RADIUS_M * float(np.clip(world.robot.model.reach_scale, 0.6, 1))
-        )
+        scale = float(np.clip(world.robot.model.reach_scale, 0.6, 1))
+        return RegionDestination(None, DEFAULT_REGION_RADIUS_M * scale)
     if not re.fullmatch(r"[-+.\de ]+(,[-+.\de ]+)+", name):
         return None
     try:
-        x, y, radius = (*map(float, name.split(",")), *[DEFAULT_REGION_RADIUS_M] * (name.count(",") == 1))
+        values = [float(part) for part in name.split(",")]
+        x, y, radius = [*values, DEFAULT_REGION_RADIUS_M] if len(values) == 2 else values
     except ValueError:
         x = y = radius = 0.0
     if not 0 < radius < np.inf or not np.isfinite([x, y]).all():
-        raise InputError(f"The destination {name!r} is no region. Give X,Y or X,Y,RADIUS, in metres.")
+        raise InputError(f"The destination {name!r} is not a region. Give X,Y or X,Y,RADIUS, in metres.")
     return RegionDestination(np.array([x, y]), radius)
 
 
 def list_receptacles(world: World, target: Target, name: str | None) -> list[SceneObject]:
-    """The one of that name, or with None all that might bear the target, the low and wide ones first."""
+    """List the named object or fixture. With no name, list all but the target, low and wide ones first."""
     entries = world.manifest.objects + world.manifest.fixtures
     if name is None:
         others = [entry for entry in entries if entry.name != target.name]
@@ -234,3 +209,8 @@ def list_receptacles(world: World, target: Target, name: str | None) -> list[Sce
     if name == target.name:
         raise InputError(f"{name} is both the target and the destination. Choose another for one of them.")
     return [entries[names.index(name)]]
+
+
+def _move_target(target: Target, pose: np.ndarray, yaw: float, point: np.ndarray) -> np.ndarray:
+    """Rotate `pose` about z by `yaw`, and move it so that the target's bottom center is at `point`."""
+    return make_pose(rotation_about_z(yaw), point) @ make_pose(None, -target.bottom_center_at(pose)) @ pose

@@ -1,4 +1,4 @@
-"""One episode of a task: its initial state, and the instance of the task that judges it."""
+"""One episode of a task: its initial state, and the task instance that evaluates the success rule."""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -18,73 +18,69 @@ MAX_FALL_M = 0.15  # A target that has fallen farther is off its support.
 
 
 class TaskEpisode:
-    """All that a task changes or remembers during one episode.
+    """The state of a task during one episode. The world must be in the initial state `start`.
 
-    Args:
-        context: The task and its world, which must be in the initial state.
-        start: That initial state.
-        rng: Seeds the task's own random generators, and is not advanced.
+    `rng` seeds the task's own random generators, and is not advanced.
     """
 
     def __init__(self, context: TaskContext, start: InitialState, rng: np.random.Generator) -> None:
         self.context, self.start = context, start
-        self._task = IsolatedInstance(context.task, seed=int(deepcopy(rng).integers(2**63)))
-        self._task.instance.on_episode_start(context)
+        self._isolation = IsolatedInstance(context.task, seed=int(deepcopy(rng).integers(2**63)))
+        self._task = self._isolation.instance
+        self._task.on_episode_start(context)
 
     def draw_goal(self, rng: np.random.Generator) -> bool:
         """Let the task choose the goal, and return whether it accepted this initial state."""
-        with self._task.use() as task:
-            drawn = task.goal(self._read_moment(), rng)
-        if drawn is None:
+        with self._isolation.activate():
+            answer = self._task.goal(self._read_state(), rng)
+        if answer is None:
             return False
-        what = f"The goal of {self.context.task.name}"
-        goal = check_finite_array(what, drawn)
+        label = f"The goal of {self.context.task.name}"
+        goal = check_finite_array(label, answer)
         if goal.shape != (3,):
-            raise InputError(f"{what} has shape {goal.shape}. Return x, y and z.")
+            raise InputError(f"{label} has shape {goal.shape}. Return x, y and z.")
         pose = make_pose(translation=goal) if self.context.target is None else self.start.scene_from_target
         self.start = replace(self.start, goal=goal, scene_from_target=pose)
         return True
 
     def on_physics_step(self) -> None:
-        self._task.instance.on_physics_step(self.start)
+        self._task.on_physics_step(self.start)
 
     def success(self) -> bool:
-        """Return whether the success rule is met at this moment."""
-        with self._task.use() as task:
-            return bool(task.success(self._read_moment()))
+        """Return whether the task's success rule is met now."""
+        with self._isolation.activate():
+            return bool(self._task.success(self._read_state()))
 
     def progress(self) -> float:
-        """Return 0 at the start and 1 at the goal, or a negative value where things have got worse."""
-        with self._task.use() as task:
-            progress = task.progress(self._read_moment())
+        """Return the task's progress: 0 at the start, 1 at the goal, and negative after a setback."""
+        with self._isolation.activate():
+            progress = self._task.progress(self._read_state())
         return float(check_finite_array(f"The progress of {self.context.task.name}", progress))
 
     def find_shortcut(self) -> str:
-        """Say why the goal state does not count, or return an empty string."""
-        return self._task.instance.explain_shortcut(self._read_moment())
+        """Explain why a goal state that was reached does not count. The text is empty if it does."""
+        return self._task.explain_shortcut(self._read_state())
 
     def is_target_lost(self) -> bool:
         """Return whether the target has fallen off its support, which ends the episode."""
         return bool(self.scene_from_target()[2, 3] < self.start.scene_from_target[2, 3] - MAX_FALL_M)
 
     def scene_from_target(self) -> np.ndarray:
-        """Return the target's present pose, or the goal's if there is no target."""
+        """Return the target's current pose, or the goal's if the task has no target."""
         target = self.context.target
         return make_pose(translation=self.start.goal) if target is None else target.pose()
 
     def make_expert(self) -> Expert:
         """Return the task's scripted policy for this episode."""
-        return self._task.instance.make_scripted_expert(self.context, self.start) or _WaypointExpert(self)
+        return self._task.make_scripted_expert(self.context, self.start) or _WaypointExpert(self)
 
-    def ask_expert(self, seen: ExpertObservation, gripper: float) -> Any:
-        """Return what the task's `expert` method answers to a perceived state, without checking it."""
-        now = replace(
-            self._read_moment(), tool=seen.tool, target=seen.target, goal=seen.goal, gripper=gripper
-        )
-        with self._task.use() as task:
-            return task.expert(now)
+    def query_expert(self, now: ExpertObservation, gripper: float) -> Any:
+        """Call the task's `expert` method on an observation, and return its answer without validation."""
+        state = replace(self._read_state(), tool=now.tool, target=now.target, goal=now.goal, gripper=gripper)
+        with self._isolation.activate():
+            return self._task.expert(state)
 
-    def _read_moment(self) -> TaskState:
+    def _read_state(self) -> TaskState:
         arm = self.context.world.robot
         return TaskState(
             tool=arm.scene_from_tool(),
@@ -98,7 +94,7 @@ class TaskEpisode:
 
 
 class _WaypointExpert(Expert):
-    """Moves toward the point or pose that `Task.expert` returns."""
+    """An expert that moves toward the point or pose that a user's `Task.expert` returns."""
 
     def __init__(self, episode: TaskEpisode) -> None:
         super().__init__(episode.context.world)
@@ -106,12 +102,11 @@ class _WaypointExpert(Expert):
         self._rotation = episode.context.world.robot.scene_from_tool()[:3, :3]
 
     def decide(self, now: ExpertObservation) -> ToolCommand:
-        answer = self._episode.ask_expert(now, self.gripper.closure(now.opening))
-        what = f"What the expert of {self._episode.context.task.name} returns"
+        answer = self._episode.query_expert(now, self.gripper.closure(now.opening))
+        label = f"What the expert of {self._episode.context.task.name} returns"
         if not isinstance(answer, tuple | list) or len(answer) != 2 or not isinstance(answer[1], Real):
-            raise InputError(
-                f"{what} is {answer!r:.60}. Return a point or a pose, and a closure from 0 to 1."
-            )
-        place = check_finite_array(what, answer[0])
-        pose = make_pose(self._rotation, place) if place.shape == (3,) else check_rigid_transform(what, place)
+            advice = "Return a point or a pose, and a closure from 0 to 1."
+            raise InputError(f"{label} is {answer!r:.60}. {advice}")
+        goal = check_finite_array(label, answer[0])
+        pose = make_pose(self._rotation, goal) if goal.shape == (3,) else check_rigid_transform(label, goal)
         return ToolCommand(pose, (1 - float(np.clip(float(answer[1]), 0, 1))) * self.gripper.max_opening)

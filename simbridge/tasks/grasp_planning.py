@@ -1,8 +1,8 @@
-"""Find where a parallel gripper can pinch a shape from above: across its body, or on a wall or a rim.
+"""Plan top-down antipodal grasps for a parallel gripper: across an object's body, or on a wall or a rim.
 
-The shape is a cloud of surface points with z up, standing on z = 0, with its centre of mass on the z axis.
-For each heading of the gripper and each depth, the points in the fingers' path are projected onto the axis
-along which they close. A run of points with room for a finger on both sides can be pinched.
+The object is a cloud of surface points with z up, standing on z = 0, with its center of mass on the z axis.
+For each yaw of the gripper and each depth, the points in the fingers' path are projected onto the closing
+axis. Any span of points with room for a finger on both sides is a candidate.
 """
 
 from collections.abc import Iterator
@@ -16,26 +16,23 @@ from simbridge.core.poses import make_downward_pose
 from simbridge.robots.model import Gripper
 
 GRASP_YAWS_RAD = np.radians(np.arange(0, 180, 10))
-GRASP_OFFSETS_M = np.linspace(-0.04, 0.04, 9)  # Of the fingers' path from the centre of mass.
-GRASP_DEPTHS_M = (0.038, 0.026, 0.016, 0.009)  # Of the fingertips below the highest point in their path.
+GRASP_OFFSETS_M = np.linspace(-0.04, 0.04, 9)  # From the center of mass to the fingers' path.
+GRASP_DEPTHS_M = (0.038, 0.026, 0.016, 0.009)  # From the highest point in that path down to the fingertips.
 
 GROUND_CLEARANCE_M = 0.004
 PALM_CLEARANCE_M = 0.004
 MIN_FINGER_CLEARANCE_M = 0.0025
 AMPLE_FINGER_CLEARANCE_M = 0.014
 
-# Surfaces steeper than this to the fingers squeeze out of them.
-MAX_SURFACE_SLOPE = 0.9
+MAX_SURFACE_SLOPE = 0.9  # A surface that is more inclined to the fingers is squeezed out of them.
 MIN_GRASPED_POINTS = 12
-
-# Grasps nearer to each other than both of these are the same one.
-DUPLICATE_DISTANCE_M, DUPLICATE_YAW_RAD = 0.012, np.radians(15)
+DUPLICATE_DISTANCE_M, DUPLICATE_YAW_RAD = 0.012, np.radians(15)  # Grasps within both are duplicates.
 MAX_GRASPS = 30
 
 
 @dataclass(frozen=True)
 class Grasp:
-    position: tuple[float, float, float]  # Of the tool.
+    position: tuple[float, float, float]  # The end effector's position, in the frame of the points.
     yaw: float
     opening: float
     cost: float
@@ -45,26 +42,24 @@ class Grasp:
 
 
 def find_grasps(points: np.ndarray, gripper: Gripper) -> list[Grasp]:
-    """Distinct grasps, the most promising first."""
-    found: list[Grasp] = []
+    """Return distinct grasps of the (N, 3) surface points, in order of increasing cost."""
+    candidates: list[Grasp] = []
     for yaw in GRASP_YAWS_RAD:
-        turned = points @ rotation_about_z(yaw)
-        turned = turned[np.argsort(turned[:, 1], kind="stable")]
+        rotated = points @ rotation_about_z(yaw)
+        rotated = rotated[np.argsort(rotated[:, 1], kind="stable")]
         for offset in GRASP_OFFSETS_M:
-            found += _find_grasps_along_line(turned, gripper, float(yaw), float(offset))
-    kept: list[Grasp] = []
-    for grasp in sorted(found, key=lambda grasp: grasp.cost):
-        if not any(_is_duplicate(grasp, other) for other in kept):
-            kept.append(grasp)
-        if len(kept) == MAX_GRASPS:
+            candidates += _find_line_grasps(rotated, gripper, float(yaw), float(offset))
+    distinct: list[Grasp] = []
+    for grasp in sorted(candidates, key=lambda grasp: grasp.cost):
+        if not any(_is_duplicate(grasp, other) for other in distinct):
+            distinct.append(grasp)
+        if len(distinct) == MAX_GRASPS:
             break
-    return kept
+    return distinct
 
 
-def _find_grasps_along_line(
-    points: np.ndarray, gripper: Gripper, yaw: float, offset: float
-) -> Iterator[Grasp]:
-    """Grasps along the line x = `offset`, of `points` that are in the gripper's axes and sorted by y."""
+def _find_line_grasps(points: np.ndarray, gripper: Gripper, yaw: float, offset: float) -> Iterator[Grasp]:
+    """Yield the grasps along the line x = `offset`. `points` are in the gripper's axes, and sorted by y."""
     sideways = np.abs(points[:, 0] - offset)
     path = points[sideways < gripper.finger_width / 2] - (offset, 0, 0)
     if len(path) < MIN_GRASPED_POINTS:
@@ -79,7 +74,7 @@ def _find_grasps_along_line(
             slope = _measure_slope(held)
             if slope > MAX_SURFACE_SLOPE:
                 continue
-            # Each term is near 1 where it alone would make a grasp doubtful.
+            # Each cost term is near 1 where it alone would make the grasp unreliable.
             lever = abs(offset) / 0.03 + abs(middle) / 0.06
             shallow = max(0.0, 1 - np.ptp(held[:, 2]) / 0.025)
             tight = 1 - room / AMPLE_FINGER_CLEARANCE_M
@@ -88,7 +83,7 @@ def _find_grasps_along_line(
 
 
 def _find_graspable_spans(path: np.ndarray, gripper: Gripper) -> Iterator[tuple[np.ndarray, float]]:
-    """Each stretch of `path` that fits between the fingers, with the room that they have on either side."""
+    """Yield each span of `path` that fits between the fingers, with the clearance on either side of it."""
     if len(path) < MIN_GRASPED_POINTS:
         return
     gaps = np.diff(path[:, 1], prepend=-np.inf, append=np.inf) - gripper.finger_thickness
@@ -102,7 +97,7 @@ def _find_graspable_spans(path: np.ndarray, gripper: Gripper) -> Iterator[tuple[
 
 
 def _measure_slope(held: np.ndarray) -> float:
-    """How far the two pinched surfaces are from flat against the fingers, sideways and upwards."""
+    """Return the slope of the two grasped surfaces against the finger pads, sideways and upward combined."""
     slopes = []
     for axis, side in product((0, 2), (0, -1)):
         along = held[:, axis]

@@ -12,7 +12,6 @@ import random
 import site
 import sys
 import sysconfig
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -30,7 +29,7 @@ T = TypeVar("T")
 
 OUR_PACKAGES = frozenset({"simbridge", "reconstruct", "cuda_kernels"})
 
-# The libraries whose objects are data. Those of any other, such as a network, a lock or a file, are shared.
+# Objects from these libraries are copied. Those from any other, such as networks and locks, are shared.
 DATA_PACKAGES = frozenset(
     {"builtins", "argparse", "array", "collections", "functools", "itertools", "numpy", "types"}
 )
@@ -46,27 +45,21 @@ _IMMUTABLE = (str, bytes, int, float, type(None))
 
 
 class IsolatedInstance(Generic[T]):
-    """A new instance of a class, whose changes to variables no other code sees.
+    """A new instance of a class, with private copies of the variables that its code can reach.
 
-    Args:
-        kind: The class, which is called with no arguments.
-        seed: For the random generators in its variables. Plain copies would draw the same in every episode.
+    `seed` reseeds the random generators among those variables, which would otherwise repeat in every episode.
     """
 
     def __init__(self, kind: type[T], seed: int) -> None:
         copier = _Copier(kind, seed)
         self._variables = copier.variables
-        self._own = copier.copy_values()  # The values that differ from the program's, by index of variable.
-        with self._install_values():
+        self._own = copier.copy_values()  # The values that differ from the program's, by variable index.
+        with self.activate():
             self.instance = kind()
 
     @contextmanager
-    def use(self) -> Iterator[T]:
-        with self._install_values():
-            yield self.instance
-
-    @contextmanager
-    def _install_values(self) -> Iterator[None]:
+    def activate(self) -> Iterator[None]:
+        """Swap the private values in for the duration of the block, and keep any changes to them."""
         originals = [variable.read() for variable in self._variables]
         for index, value in self._own.items():
             self._variables[index].write(value)
@@ -93,7 +86,7 @@ def pickle_class(kind: type) -> bytes:
 
 
 class _ClassPickler(cloudpickle.Pickler):
-    """Keeps a closure's variable shared among its functions. cloudpickle would give each its own."""
+    """A pickler that keeps a closure variable shared among functions. cloudpickle gives each its own."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -108,18 +101,8 @@ class _ClassPickler(cloudpickle.Pickler):
         return make_function, (*arguments, cells), *rest
 
 
-class _Variable(ABC):
-    """A place that holds a value, or `_UNSET`."""
-
-    @abstractmethod
-    def read(self) -> Any: ...
-
-    @abstractmethod
-    def write(self, value: Any) -> None: ...
-
-
 @dataclass(eq=False)
-class _Global(_Variable):
+class _Global:
     namespace: dict[str, Any]
     name: str
 
@@ -134,8 +117,8 @@ class _Global(_Variable):
 
 
 @dataclass(eq=False)
-class _Attribute(_Variable):
-    """Of a function or of a closure's cell."""
+class _Attribute:
+    """An attribute of a function or of a closure's cell."""
 
     owner: Any
     name: str
@@ -154,7 +137,7 @@ class _Attribute(_Variable):
 
 
 @dataclass(eq=False)
-class _ClassVariables(_Variable):
+class _ClassVariables:
     """All the data that a class itself defines, as one dict, since its methods may add to it."""
 
     owner: type
@@ -174,10 +157,10 @@ class _ClassVariables(_Variable):
 
 
 class _Copier(pickle.Pickler):
-    """Finds the variables that a class's code can reach, and copies their values.
+    """A pickler that finds the variables which a class's code can reach, and copies their values.
 
-    Unlike `deepcopy`, a pickler shows us every object within a value. So it can share a lock inside an object
-    that it copies, and find the code that is reached only through data, such as a list of callbacks.
+    Unlike `deepcopy`, a pickler visits every object within a value. It can therefore share a lock inside an
+    object that it copies, and find code that is reached only through data, such as a list of callbacks.
     """
 
     def __init__(self, kind: type, seed: int) -> None:
@@ -185,13 +168,13 @@ class _Copier(pickle.Pickler):
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
         self._package = _get_package(kind.__module__)
         self._seeds = np.random.default_rng(seed)
-        self._shared: dict[int, Any] = {}  # What stands for each object that is not pickled, by its id.
+        self._shared: dict[int, Any] = {}  # The substitute for each object that is not pickled, by its id.
         self._known: set[tuple[int, str]] = set()
-        self.variables: list[_Variable] = []
+        self.variables: list[_Global | _Attribute | _ClassVariables] = []
         self._share(kind)
 
     def copy_values(self) -> dict[int, Any]:
-        """Return a copy of each variable's value, by index. Values that share an object still do."""
+        """Return a copy of each variable's value, by index. Aliasing between the values is preserved."""
         indices = []
         for index, variable in enumerate(self.variables):  # The list grows as the values lead to more code.
             if (value := variable.read()) is not _UNSET and not isinstance(value, _IMMUTABLE):
@@ -210,7 +193,7 @@ class _Copier(pickle.Pickler):
         if seed_generator := RNG_FACTORIES.get(type(value)):
             self._shared.setdefault(id(value), seed_generator(int(self._seeds.integers(2**32))))
             return id(value)
-        if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:  # But no `Parameter`.
+        if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:  # A `Parameter` is shared.
             self._shared.setdefault(id(value), value.clone())
             return id(value)
         return None if self._is_data(value) else self._share(value)
@@ -223,19 +206,19 @@ class _Copier(pickle.Pickler):
         if isinstance(value, np.ndarray):
             return value.flags.writeable
         if hasattr(type(value), "__getattr__") and not isinstance(value, dict):
-            return False  # A proxy. Its empty copy would look for its own attributes without end.
+            return False  # An empty copy of a proxy would recurse forever when it looks up its attributes.
         module = type(value).__module__
-        if _get_package(module) in DATA_PACKAGES or self._is_users(module):
-            with suppress(Exception):  # Whatever it raises, it cannot be pickled. A generator is one such.
+        if _get_package(module) in DATA_PACKAGES or self._is_user_module(module):
+            with suppress(Exception):  # Any error means that it cannot be pickled, as for a generator.
                 return not isinstance(value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), str)
         return False
 
-    def _is_users(self, module: str | None) -> bool:
+    def _is_user_module(self, module: str | None) -> bool:
         package = _get_package(module)
         return package not in OUR_PACKAGES and (package == self._package or not _is_installed(package))
 
     def _share(self, value: Any) -> int:
-        """Keep an object as it is, and add the variables of any code in it."""
+        """Mark an object as shared instead of copied, and register the variables of any code in it."""
         if id(value) not in self._shared:
             self._shared[id(value)] = value
             if isinstance(value, type):
@@ -245,7 +228,7 @@ class _Copier(pickle.Pickler):
         return id(value)
 
     def _add_class(self, owner: type) -> None:
-        if not self._is_users(owner.__module__) or issubclass(owner, Enum):
+        if not self._is_user_module(owner.__module__) or issubclass(owner, Enum):
             return
         self.variables.append(_ClassVariables(owner))
         for base in owner.__bases__:
@@ -257,8 +240,8 @@ class _Copier(pickle.Pickler):
                 self._share(function)
 
     def _add_function(self, function: FunctionType) -> None:
-        if not self._is_users(function.__globals__.get("__name__")):
-            self._share(getattr(function, "__wrapped__", None))  # A library's decorator around the user's.
+        if not self._is_user_module(function.__globals__.get("__name__")):
+            self._share(getattr(function, "__wrapped__", None))  # A library may have decorated user code.
             return
         self.variables += [_Attribute(function, n) for n in ("__defaults__", "__kwdefaults__", "__dict__")]
         for cell in function.__closure__ or ():
@@ -270,14 +253,14 @@ class _Copier(pickle.Pickler):
             self.variables += [_Global(namespace, name) for name in used if self._is_new(namespace, name)]
 
     def _find_namespaces(self, first: dict[str, Any], names: list[str]) -> list[dict[str, Any]]:
-        """Return `first`, and the namespaces of the user's modules that `names` lead to from there."""
-        found = [first]
-        for namespace in found:
+        """Return `first`, and the namespaces of the user's modules that are reachable through `names`."""
+        namespaces = [first]
+        for namespace in namespaces:
             for module in (namespace.get(name, sys.modules.get(name)) for name in names):
-                is_users = isinstance(module, ModuleType) and self._is_users(module.__name__)
-                if is_users and not any(vars(module) is known for known in found):
-                    found.append(vars(module))
-        return found
+                is_user_module = isinstance(module, ModuleType) and self._is_user_module(module.__name__)
+                if is_user_module and not any(vars(module) is known for known in namespaces):
+                    namespaces.append(vars(module))
+        return namespaces
 
     def _is_new(self, owner: object, name: str) -> bool:
         is_new = (id(owner), name) not in self._known
@@ -286,7 +269,7 @@ class _Copier(pickle.Pickler):
 
 
 def _list_names(code: CodeType) -> tuple[list[str], list[str]]:
-    """Return all names that a function and those inside it use, and those of them that are global."""
+    """Return all the names that a function and its nested functions use, and the global ones among them."""
     steps = [step for step in dis.get_instructions(code) if step.opcode in dis.hasname]
     names = [step.argval for step in steps if not step.argval.startswith("__")]
     global_names = [step.argval for step in steps if step.opname.endswith("_GLOBAL") and step.argval in names]
@@ -302,7 +285,7 @@ def _get_package(module: str | None) -> str:
 
 @cache
 def _is_installed(package: str) -> bool:
-    """Whether a package is part of Python or an installed library."""
+    """Return whether a package is part of Python or an installed library."""
     module = sys.modules.get(package)
     place = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), "")
     roots = (sysconfig.get_path("purelib"), site.getusersitepackages(), *site.getsitepackages())

@@ -7,51 +7,44 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
+from numpy.random import Generator
 
 from reconstruct.core.transforms import invert, make_pose
 from simbridge.core.poses import raise_pose
 from simbridge.rendering.markers import Marker
 from simbridge.sim import clearance
 from simbridge.sim.world import World
+from simbridge.tasks import picking
 from simbridge.tasks.destinations import Destination, ObjectDestination, list_receptacles, parse_region
 from simbridge.tasks.expert import Expert, ExpertObservation, ToolCommand
 from simbridge.tasks.handling import HandlingRecord, is_at_rest, read_bottom_center, read_contacts
-from simbridge.tasks.picking import (
-    GraspPlan,
-    PickExpert,
-    PickingTask,
-    find_free_grasps,
-    is_gripped,
-    measure_approach_progress,
-    plan_grasps,
-)
 from simbridge.tasks.target import Target
 from simbridge.tasks.task import InitialState, TaskContext, TaskState, make_infeasible_error
 
-MIN_CARRIED_SHARE = 0.5  # Of the way from the start to where the target arrives.
-MAX_NUDGE_M = 0.05  # How far the target may slide, roll or be nudged from where it was carried to.
-MAX_DROP_M = 0.06  # Onto the destination, or from above a container's rim.
-MAX_RELEASE_SPEED_M_S = 0.3  # Horizontal. A faster release is a throw.
-CARRY_CLEARANCE_M = 0.03  # Between the object's underside and the highest thing on its way.
+MIN_CARRIED_SHARE = 0.5  # The target must be carried for this fraction of the distance that it travels.
+MAX_NUDGE_M = 0.05  # The target may slide, roll or be nudged this far from where it was carried to.
+MAX_DROP_M = 0.06  # The target may fall this far onto the destination, or to a container's rim.
+MAX_RELEASE_SPEED_M_S = 0.3  # A release at a higher horizontal speed is a throw.
+CARRY_CLEARANCE_M = 0.03  # The expert carries the target this far above the highest obstacle.
 
 
 @dataclass(frozen=True)
 class PlaceInitialState(InitialState):
-    """`goal` is the point under the target's centre when it has arrived."""
+    """An initial state with a planned carry. `goal` is the target's bottom center at the destination."""
 
-    scene_from_release: np.ndarray  # Of the tool.
-    release_height: float  # Of the target's lowest point, like the next.
-    cruise_height: float
+    scene_from_release: np.ndarray  # The end effector's pose at the release.
+    release_height: float  # The height of the target's lowest point at the release.
+    cruise_height: float  # The same height during the carry.
 
 
 @dataclass(frozen=True)
 class PlacePlan:
-    grasps: GraspPlan
+    grasps: picking.GraspPlan
     destination: Destination
-    destination_name: str | None  # None for a region that is drawn anew in each episode.
+    destination_name: str | None  # None for a region that is sampled in each episode.
 
 
-class PickPlace(PickingTask):
+class PickPlace(picking.PickingTask):
     name = "pick_place"
     version = 2
     seconds = 40
@@ -61,30 +54,25 @@ class PickPlace(PickingTask):
     stacked = False
 
     def success(self, now: TaskState) -> bool:
-        """The target has been carried to its destination, and rests there untouched by the robot."""
+        """Return whether the target was carried to its destination, and rests there clear of the robot."""
         world, target = now.context.world, now.context.require_target()
         let_go = is_at_rest(world, target) and not world.find_touching_links(target.index)
         return let_go and _has_arrived(now.context, now.goal) and not self._find_violation(now)
 
     def progress(self, now: TaskState) -> float:
-        """Reaching the target, gripping it, carrying it and letting it go count for a quarter each."""
-        world, target, start = (
-            now.context.world,
-            now.context.require_target(),
-            cast(PlaceInitialState, now.start),
-        )
+        """Count a quarter each for reaching the target, gripping it, carrying it and releasing it."""
+        world, target = now.context.world, now.context.require_target()
         if self.success(now):
             return 1.0
         if _has_arrived(now.context, now.goal) and not self._find_violation(now):
             return (3 + world.robot.opening() / world.robot.model.gripper.max_opening / 2) / 4
-        if not is_gripped(world, target):
-            return measure_approach_progress(now) / 4
+        if not picking.is_gripped(world, target):
+            return picking.measure_approach_progress(now) / 4
         if self._handling.carry_end is None and not read_contacts(world, target).held:
-            return 2 / 4  # Dragging it is no progress.
-        left = _measure_remaining_path(target, now.target, start) / _measure_remaining_path(
-            target, start.scene_from_target, start
-        )
-        return (3 - min(1.0, left)) / 4
+            return 2 / 4  # Dragging the target earns no progress.
+        start = cast(PlaceInitialState, now.start)
+        whole_path = _measure_remaining_path(target, start.scene_from_target, start)
+        return (3 - min(1.0, _measure_remaining_path(target, now.target, start) / whole_path)) / 4
 
     def explain_shortcut(self, now: TaskState) -> str:
         return self._find_violation(now) if _has_arrived(now.context, now.goal) else ""
@@ -93,18 +81,16 @@ class PickPlace(PickingTask):
     def plan_for_scene(cls, context: TaskContext, destination: str | None) -> PlacePlan:
         world, target = context.world, context.require_target()
         if not cls.stacked and (region := parse_region(world, destination)):
-            return PlacePlan(plan_grasps(context), region, destination)
+            return PlacePlan(picking.plan_grasps(context), region, destination)
         entries = list_receptacles(world, target, destination)
-        grasps = plan_grasps(context)
+        grasps = picking.plan_grasps(context)
         for entry in entries:
             if clearance.is_within_reach(world, np.array(entry.scene_from_object)[:3, 3]):
-                host = ObjectDestination(world, target, entry, cls.stacked)
-                if host.turns:
-                    return PlacePlan(grasps, host, entry.name)
+                receptacle = ObjectDestination(world, target, entry, cls.stacked)
+                if receptacle.stable_yaws:
+                    return PlacePlan(grasps, receptacle, entry.name)
         where = "upright on top of" if cls.stacked else "on or in"
-        which = (
-            "any other object in reach" if destination is None else f"{destination}, or that is out of reach"
-        )
+        which = f"{destination}, or that is out of reach" if destination else "any other object in reach"
         raise make_infeasible_error(cls.name, target, f"it does not stay {where} {which}")
 
     @classmethod
@@ -114,53 +100,43 @@ class PickPlace(PickingTask):
     @classmethod
     def format_instruction(cls, context: TaskContext) -> str:
         verb = "stack" if cls.stacked else "put"
-        return f"{verb} {context.require_target().name} {context.plan.destination.words}"
+        return f"{verb} {context.require_target().name} {context.plan.destination.phrase}"
 
     @classmethod
     def make_goal_marker(cls, context: TaskContext) -> Marker | None:
-        return cast(PlacePlan, context.plan).destination.marker()
+        return cast(PlacePlan, context.plan).destination.marker
 
     @classmethod
-    def propose_start(
-        cls,
-        context: TaskContext,
-        rng: np.random.Generator,
-        joints: np.ndarray,
-        pose: np.ndarray,
-        spread: float,
+    def propose_initial_state(
+        cls, context: TaskContext, rng: Generator, joints: np.ndarray, pose: np.ndarray, spread: float
     ) -> InitialState | None:
-        world, target, destination = context.world, context.require_target(), context.plan.destination
-        ends = list(destination.ends(world, target, rng, pose))
-        if not ends:
+        world, target, plan = context.world, context.require_target(), context.plan
+        placements = list(plan.destination.propose(world, target, rng, pose))
+        if not placements:
             return None
         world.place_object(target.index, pose)
         others = clearance.list_obstacles(world, target.index)
-        for tool, opening, down in find_free_grasps(context, context.plan.grasps, joints, pose):
-            for end, goal in ends:
-                cruise = (
-                    _find_obstacle_height(world, target, target.center_at(pose), goal) + CARRY_CLEARANCE_M
-                )
-                for drop in destination.drops:
+        for tool, opening, grasp_joints in picking.find_free_grasps(context, plan.grasps, joints, pose):
+            for end, goal in placements:
+                cruise = _find_cruise_height(world, target, target.center_at(pose), goal)
+                for drop in plan.destination.drop_heights:
                     release = raise_pose(end, drop) @ invert(pose) @ tool
-                    if clearance.try_tool_pose(world, release, down, opening, others) is None:
+                    if clearance.try_tool_pose(world, release, grasp_joints, opening, others) is None:
                         continue
-                    cruise = max(cruise, goal[2] + drop)
-                    way = [
-                        raise_pose(tool, cruise - target.bottom_at(pose)),
-                        raise_pose(release, cruise - goal[2] - drop),
-                    ]
-                    if clearance.try_tool_path(world, down, [*way, release], opening, others) is not None:
-                        return PlaceInitialState(
-                            joints, pose, goal, tool, opening, release, goal[2] + drop, cruise
-                        )
+                    height = goal[2] + drop
+                    cruise = max(cruise, height)
+                    above_grasp = raise_pose(tool, cruise - target.bottom_at(pose))
+                    path = [above_grasp, raise_pose(release, cruise - goal[2] - drop), release]
+                    if clearance.try_tool_path(world, grasp_joints, path, opening, others) is not None:
+                        return PlaceInitialState(joints, pose, goal, tool, opening, release, height, cruise)
                     break
         return None
 
     @classmethod
-    def move_start(cls, context: TaskContext, start: InitialState, pose: np.ndarray) -> InitialState:
+    def move_initial_state(cls, context: TaskContext, start: InitialState, pose: np.ndarray) -> InitialState:
         """Keep the goal at the destination, wherever the target starts."""
         goal = context.plan.destination.locate(context.world, start.goal)
-        return replace(super().move_start(context, start, pose), goal=goal)
+        return replace(super().move_initial_state(context, start, pose), goal=goal)
 
     def on_episode_start(self, context: TaskContext) -> None:
         self._context = context
@@ -179,7 +155,7 @@ class PickPlace(PickingTask):
         return PlaceExpert(context.world, context.require_target(), cast(PlaceInitialState, start))
 
     def _find_violation(self, now: TaskState) -> str:
-        """Say which rule the target broke on its way to the destination, where it is now. Empty if none."""
+        """Explain which rule the target broke on its way to the destination. The text is empty if none."""
         record, start, target = self._handling, now.start, now.context.require_target()
         if record.carry_end is None:
             return "the target was never picked up"
@@ -188,13 +164,12 @@ class PickPlace(PickingTask):
             if record.release.horizontal_speed > MAX_RELEASE_SPEED_M_S:
                 return "the target was thrown"
             needed_drop = cast(PlaceInitialState, start).release_height - start.goal[2]
-            if record.release.height - arrival[2] > MAX_DROP_M + max(
-                now.context.plan.destination.depth, needed_drop
-            ):
+            max_drop = MAX_DROP_M + max(now.context.plan.destination.depth, needed_drop)
+            if record.release.height - arrival[2] > max_drop:
                 return "the target was dropped from a height"
-        way = np.linalg.norm((arrival - target.center_at(start.scene_from_target))[:2])
+        distance = np.linalg.norm((arrival - target.center_at(start.scene_from_target))[:2])
         nudge = np.linalg.norm((arrival - record.carry_end)[:2])
-        if record.carried < MIN_CARRIED_SHARE * way or nudge > MAX_NUDGE_M:
+        if record.carried < MIN_CARRIED_SHARE * distance or nudge > MAX_NUDGE_M:
             return "the target was pushed or dragged for much of the way"
         return ""
 
@@ -205,72 +180,73 @@ class Stack(PickPlace):
 
 
 def _has_arrived(context: TaskContext, goal: np.ndarray) -> bool:
-    return cast(PlacePlan, context.plan).destination.holds(context.world, context.require_target(), goal)
+    return cast(PlacePlan, context.plan).destination.contains(context.world, context.require_target(), goal)
 
 
-def _find_obstacle_height(world: World, target: Target, first: np.ndarray, last: np.ndarray) -> float:
-    """The top of all that the target passes over, its destination included."""
+def _find_cruise_height(world: World, target: Target, start: np.ndarray, end: np.ndarray) -> float:
+    """Return the height at which the target clears everything between two points, the destination too."""
     radius = float(np.linalg.norm(target.entry.size[:2])) / 2 + CARRY_CLEARANCE_M / 2
-    path = np.linspace(first[:2], last[:2], 12)
-    around = (path[:, None] + radius * np.array([(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)])).reshape(-1, 2)
-    ceiling = max(first[2], last[2]) + 0.3 * world.robot.model.reach_scale
-    tops = [
-        last[2],
-        target.bottom_at(target.pose()),
-        *clearance.measure_static_heights(world, around, ceiling),
-    ]
+    path = np.linspace(start[:2], end[:2], 12)
+    probes = (path[:, None] + radius * np.array([(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)])).reshape(-1, 2)
+    ceiling = max(start[2], end[2]) + 0.3 * world.robot.model.reach_scale
+    tops = [end[2], target.bottom_at(target.pose())]
+    tops.extend(clearance.measure_static_heights(world, probes, ceiling))
     for body in world.objects + world.fixtures:
         low, high = np.array(world.client.get_bounds(body))
         if body != target.body and ((low[:2] - radius < path) & (path < high[:2] + radius)).all(axis=1).any():
             tops.append(high[2])
-    return float(max(tops))
+    return float(max(tops)) + CARRY_CLEARANCE_M
 
 
 def _measure_remaining_path(target: Target, pose: np.ndarray, start: PlaceInitialState) -> float:
-    """Up, across and down."""
-    across, height = float(np.linalg.norm((target.center_at(pose) - start.goal)[:2])), target.bottom_at(pose)
-    top = np.interp(across, PlaceExpert.FUNNEL, (start.goal[2], start.cruise_height))
-    return float(abs(top - height) + across + top - start.goal[2])
+    """Return the length of the path from `pose` up to the cruise height, across, and down to the goal."""
+    across = float(np.linalg.norm((target.center_at(pose) - start.goal)[:2]))
+    top = np.interp(across, PlaceExpert.LOWERING_RANGE_M, (start.goal[2], start.cruise_height))
+    return float(abs(top - target.bottom_at(pose)) + across + top - start.goal[2])
 
 
-class PlaceExpert(PickExpert):
-    """Carries the object over all that is on its way, lowers it down a funnel, lets go and rises."""
+class PlaceExpert(picking.PickExpert):
+    """An expert that carries the target over any obstacles, lowers it at the goal, releases it and rises."""
 
-    FUNNEL = (0.004, 0.03)
-    LOWERING_SPEED = 0.15
-    ASTRAY = 0.05
+    LOWERING_RANGE_M = (0.004, 0.03)  # Across these distances, the height goes from release to cruise.
+    LOWERING_SPEED_M_S = 0.15
+    MAX_PLACE_ERROR_M = 0.05  # A target that ends up farther from the goal is picked up again.
 
-    def __init__(self, world: World, target: Target, start: PlaceInitialState) -> None:
-        super().__init__(world, target, start)
-        self._errand = start
-        self._released_at: np.ndarray | None = None
+    _start: PlaceInitialState
+    _release_pose: np.ndarray | None = None
 
     def decide(self, now: ExpertObservation) -> ToolCommand:
-        if self._released_at is None:
+        if self._release_pose is None:
             return super().decide(now)
-        if now.opening < self._errand.opening - self.NARROWED:
-            self._stalled += self.period
-            if self._stalled < 2 * self.PATIENCE:  # Or the fingers have no room to open.
-                return ToolCommand(self._released_at, self._errand.opening)
-        away = raise_pose(self._released_at, self._hover)
-        if now.tool_is_at(away, self.STRAYED) and np.linalg.norm(self._to_goal(now)) > self.ASTRAY:
-            self._released_at = None
-        return ToolCommand(away, self._errand.opening, pace=0.5)
+        opening = self._start.opening
+        if now.opening < opening - self.OPENING_TOLERANCE_M:
+            self._stalled_s += self.period
+            if self._stalled_s < 2 * self.MAX_STALL_S:  # The fingers may have no room to open fully.
+                return ToolCommand(self._release_pose, opening)
+        retreat = raise_pose(self._release_pose, self._hover)
+        has_missed = np.linalg.norm(self._measure_goal_offset(now)) > self.MAX_PLACE_ERROR_M
+        if has_missed and now.is_tool_at(retreat, self.MAX_TOOL_ERROR_M):
+            self._release_pose = None
+        return ToolCommand(retreat, opening, speed=0.5)
 
     def carry(self, now: ExpertObservation) -> ToolCommand:
-        errand, to_goal = self._errand, self._to_goal(now)
-        aside, height = float(np.linalg.norm(to_goal)), self._target.bottom_at(now.target)
-        above = height - errand.release_height
-        landed = above < self.DEEP_ENOUGH / 2 or self._stalled > self.PATIENCE / 2
-        if landed and aside < (2 * self.FUNNEL[0] if self._stalled < self.PATIENCE else self.ASTRAY):
-            self._released_at, self._holding, self._closing_at, self._stalled = now.tool, False, None, 0.0
-            return ToolCommand(now.tool, errand.opening)
-        wanted = float(np.interp(aside, self.FUNNEL, (errand.release_height, errand.cruise_height)))
-        wanted = max(wanted, min(errand.cruise_height, height - self.LOWERING_SPEED * self.lead))
-        if aside > self.FUNNEL[1] and height < errand.cruise_height - CARRY_CLEARANCE_M / 2:
-            return ToolCommand(raise_pose(now.tool, wanted - height), 0.0, pace=0.6)
-        position = now.tool[:3, 3] + (*to_goal, wanted - height)
-        return ToolCommand(make_pose(errand.scene_from_release[:3, :3], position), 0.0, pace=0.6)
+        start, offset = self._start, self._measure_goal_offset(now)
+        distance = float(np.linalg.norm(offset))
+        height = self._target.bottom_at(now.target)
+        is_low = height - start.release_height < self.DEPTH_TOLERANCE_M / 2
+        near, far = self.LOWERING_RANGE_M
+        tolerance = 2 * near if self._stalled_s < self.MAX_STALL_S else self.MAX_PLACE_ERROR_M
+        if (is_low or self._stalled_s > self.MAX_STALL_S / 2) and distance < tolerance:
+            self._release_pose, self._grasp_pose = now.tool, None
+            self._holding = False
+            self._stalled_s = 0.0
+            return ToolCommand(now.tool, start.opening)
+        desired = float(np.interp(distance, (near, far), (start.release_height, start.cruise_height)))
+        desired = max(desired, min(start.cruise_height, height - self.LOWERING_SPEED_M_S * self.lookahead))
+        if distance > far and height < start.cruise_height - CARRY_CLEARANCE_M / 2:
+            return ToolCommand(raise_pose(now.tool, desired - height), 0.0, speed=0.6)
+        position = now.tool[:3, 3] + (*offset, desired - height)
+        return ToolCommand(make_pose(start.scene_from_release[:3, :3], position), 0.0, speed=0.6)
 
-    def _to_goal(self, now: ExpertObservation) -> np.ndarray:
+    def _measure_goal_offset(self, now: ExpertObservation) -> np.ndarray:
         return (now.goal - self._target.center_at(now.target))[:2]

@@ -1,4 +1,4 @@
-"""What the tasks that pick an object up share: grasps that are known to hold, and a free way to one."""
+"""The parts that lift and pick and place share: grasps verified in simulation, and the picking expert."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -20,87 +20,15 @@ from simbridge.tasks.handling import read_contacts
 from simbridge.tasks.target import DROP_HEIGHT_M, Target, limit_assumed_mass, list_trial_masses
 from simbridge.tasks.task import InitialState, Task, TaskContext, TaskState, make_infeasible_error
 
+LIFT_HEIGHT_M = 0.05
 HOVER_HEIGHT_M = 0.08
-EXPERT_LIFT_HEIGHT_M = 0.08  # A little more than `lift` asks for.
+EXPERT_LIFT_HEIGHT_M = 0.08  # The expert lifts a little higher than the task requires.
 MAX_TOOL_RISE_M = 0.3
 
-
-def compute_hover_height(world: World) -> float:
-    return HOVER_HEIGHT_M * float(np.clip(world.robot.model.reach_scale, 0.65, 1))
-
-
-class PickExpert(Expert):
-    """Comes down a funnel onto the grasp, closes and rises. If the object gets away it tries again."""
-
-    # The tool may be at the grasp when it is no farther aside than the first, and stays at its hover when it
-    # is farther than the second. A turn counts by how far it moves a finger.
-    ALIGNED, ASIDE, FINGER_LEVER = 0.003, 0.02, 0.04
-    DESCENT_SPEED = 0.2
-    DEEP_ENOUGH = 0.004
-    STRAYED = 0.012
-    SLIPPED = 0.04
-    STILL = 0.005  # A speed, of the tool or of the fingers.
-    PATIENCE = 0.4  # Seconds.
-    NARROWED, EMPTY = 0.002, 0.001
-
-    def __init__(self, world: World, target: Target, start: InitialState) -> None:
-        super().__init__(world)
-        self.misses, self._hover = 0, compute_hover_height(world)
-        self._target, self._start = target, start
-        self._object_from_grasp = invert(start.scene_from_target) @ start.scene_from_approach
-        self._last: ExpertObservation | None = None
-        self._closing_at: np.ndarray | None = None
-        self._holding, self._stalled = False, 0.0
-
-    def decide(self, now: ExpertObservation) -> ToolCommand:
-        last, self._last = self._last or now, now
-        on_object = now.target @ self._object_from_grasp
-        grasp = make_downward_pose(on_object[:3, 3], compute_heading(on_object[:3, 0]))
-        moved = np.linalg.norm(now.tool[:3, 3] - last.tool[:3, 3]) > self.STILL * self.period
-        self._stalled = 0.0 if moved else self._stalled + self.period
-        between = self.EMPTY < now.opening < self._start.opening - self.NARROWED
-        between &= bool(np.linalg.norm(now.tool[:3, 3] - grasp[:3, 3]) < self.SLIPPED)
-        if self._holding and not between:
-            self.misses, self._holding, self._closing_at = self.misses + 1, False, None
-        if self._closing_at is not None and not self._holding:
-            if now.opening <= self.EMPTY:
-                self.misses, self._closing_at = self.misses + 1, None
-            elif not now.tool_is_at(self._closing_at, self.STRAYED, np.inf):
-                self._closing_at = None
-        if between and abs(now.opening - last.opening) < self.STILL * self.period and not self._holding:
-            self._holding, self._closing_at = True, grasp if self._closing_at is None else self._closing_at
-        if self._holding:
-            return self.carry(now)
-        return self._approach(now, grasp) if self._closing_at is None else ToolCommand(self._closing_at, 0.0)
-
-    def carry(self, now: ExpertObservation) -> ToolCommand:
-        """With the object in hand. One that hangs askew from its rim has to be raised farther."""
-        assert self._closing_at is not None
-        rise = self._target.bottom_at(now.target) - self._target.bottom_at(self._start.scene_from_target)
-        height = now.tool[2, 3] - self._closing_at[2, 3] + max(0.0, EXPERT_LIFT_HEIGHT_M - rise)
-        return ToolCommand(raise_pose(self._closing_at, min(height, MAX_TOOL_RISE_M)), 0.0, pace=0.4)
-
-    def _approach(self, now: ExpertObservation, grasp: np.ndarray) -> ToolCommand:
-        error = compute_pose_delta(now.tool, grasp)
-        askew = max(0.0, float(np.linalg.norm(error[3:])) - now.slack)
-        aside, above = float(np.linalg.norm(error[:2])) + self.FINGER_LEVER * askew, -error[2]
-        opened = now.opening > self._start.opening - self.NARROWED
-        arrived = aside < 1.5 * self.ALIGNED and above < self.DEEP_ENOUGH
-        if opened and (arrived or (self._stalled > self.PATIENCE and max(aside, above) < self.STRAYED)):
-            self._closing_at = grasp
-            return ToolCommand(grasp, 0.0)
-        funnel = self._hover * np.interp(aside, (self.ALIGNED, self.ASIDE), (0, 1)) if opened else self._hover
-        height = max(float(funnel), min(self._hover, above - self.DESCENT_SPEED * self.lead))
-        return ToolCommand(raise_pose(grasp, height), self._start.opening)
-
-
-LIFT_HEIGHT_M = 0.05
-
-# A start is given up after this many grasps that looked free turned out not to be.
-MAX_GRASP_PATHS = 3
-
-MAX_GRASP_TEST_STEPS, GRASP_TEST_HOLD_STEPS = 70, 16
-GRASP_TEST_DISTANCE_M = 0.5  # In the arm's sizes.
+MAX_GRASP_PATHS = 3  # Collision-free paths are sought to this many grasps for one initial state.
+MAX_GRASP_TEST_STEPS = 70
+GRASP_TEST_HOLD_STEPS = 16
+GRASP_TEST_DISTANCE_M = 0.5  # From the base to the object. It scales with the arm's reach.
 
 
 class PickingTask(Task):
@@ -114,7 +42,7 @@ class PickingTask(Task):
 
 @dataclass(frozen=True)
 class GraspPlan:
-    """The candidate grasps of a target, and which of them held it in a trial at `mass` kilograms."""
+    """The candidate grasps of a target, and the results of simulating them at `mass` kilograms."""
 
     grasps: list[Grasp]
     mass: float
@@ -128,11 +56,7 @@ class GraspPlan:
 
 
 def plan_grasps(context: TaskContext) -> GraspPlan:
-    """Find grasps of the target, of which at least one holds. An assumed mass is lowered if that helps.
-
-    Raises:
-        InputError: If the robot cannot pick the target up.
-    """
+    """Find grasps of which at least one holds, lowering an assumed mass if needed, or raise `InputError`."""
     world, target, verb = context.world, context.require_target(), context.task.name
     model = world.robot.model
     if model.gripper.joint is None:
@@ -140,9 +64,8 @@ def plan_grasps(context: TaskContext) -> GraspPlan:
     opening = f"the gripper opens {100 * model.gripper.max_opening:.0f} cm"
     grasps = find_grasps(target.sample_surface(), model.gripper)
     if not grasps:
-        raise make_infeasible_error(
-            verb, target, f"{opening}, and cannot span it, or a wall of it, from above"
-        )
+        reason = f"{opening}, and cannot span it, or a wall of it, from above"
+        raise make_infeasible_error(verb, target, reason)
     masses = list_trial_masses(target, model.payload)
     if not masses:
         raise make_infeasible_error(verb, target, f"the robot carries at most {model.payload:g} kg")
@@ -157,35 +80,33 @@ def plan_grasps(context: TaskContext) -> GraspPlan:
 def find_free_grasps(
     context: TaskContext, plan: GraspPlan, joints: np.ndarray, pose: np.ndarray
 ) -> Iterator[tuple[np.ndarray, float, np.ndarray]]:
-    """Yield the tool pose, opening and joints of each grasp of the target at `pose` that has a free path."""
+    """Yield the tool pose, opening and joint positions of each grasp that has a collision-free approach."""
     world, target = context.world, context.require_target()
     others, everything = clearance.list_obstacles(world, target.index), clearance.list_obstacles(world)
-    tried = 0
+    attempts = 0
     for grasp in plan.grasps:
         opening = min(grasp.opening * max(1.0, target.scale), world.robot.model.gripper.max_opening)
-        tool = _compute_tool_pose(world, target, pose, grasp)
-        if clearance.try_tool_pose(world, tool, joints, opening, others) is None or not plan.holds(
-            world, target, grasp
-        ):
+        tool = _compute_grasp_pose(world, target, pose, grasp)
+        is_free = clearance.try_tool_pose(world, tool, joints, opening, others) is not None
+        if not is_free or not plan.holds(world, target, grasp):
             continue
-        above = clearance.try_tool_path(
-            world, joints, [raise_pose(tool, compute_hover_height(world))], opening, everything
-        )
-        down = None if above is None else clearance.try_tool_path(world, above, [tool], opening, others)
-        if down is not None:
-            yield tool, opening, down
-        tried += 1
-        if tried == MAX_GRASP_PATHS:
+        pregrasp = raise_pose(tool, _compute_hover_height(world))
+        above = clearance.try_tool_path(world, joints, [pregrasp], opening, everything)
+        at_grasp = None if above is None else clearance.try_tool_path(world, above, [tool], opening, others)
+        if at_grasp is not None:
+            yield tool, opening, at_grasp
+        attempts += 1
+        if attempts == MAX_GRASP_PATHS:
             return
 
 
 def measure_approach_progress(now: TaskState) -> float:
-    """Return 0 where the tool began, and 1 at the grasp."""
+    """Return the fraction of its initial distance to the grasp that the end effector has covered."""
     start = now.start
     grasp = now.target @ invert(start.scene_from_target) @ start.scene_from_approach
-    first_tool = now.context.world.robot.compute_tool_pose(start.joints)
-    at_first = np.linalg.norm((first_tool - start.scene_from_approach)[:3, 3])
-    return float(1 - np.linalg.norm((now.tool - grasp)[:3, 3]) / at_first)
+    initial_tool = now.context.world.robot.compute_tool_pose(start.joints)
+    initial_distance = np.linalg.norm((initial_tool - start.scene_from_approach)[:3, 3])
+    return float(1 - np.linalg.norm((now.tool - grasp)[:3, 3]) / initial_distance)
 
 
 def is_gripped(world: World, target: Target) -> bool:
@@ -197,51 +118,119 @@ def measure_lift_height(target: Target, start: InitialState) -> float:
     return target.bottom_at(target.pose()) - target.bottom_at(start.scene_from_target)
 
 
-def _compute_tool_pose(
-    world: World, target: Target, scene_from_object: np.ndarray, grasp: Grasp
-) -> np.ndarray:
-    """Of a grasp and its twin with the fingers exchanged, the one that turns the wrist less."""
+def is_raised_in_gripper(world: World, target: Target, start: InitialState) -> bool:
+    return measure_lift_height(target, start) >= LIFT_HEIGHT_M and is_gripped(world, target)
+
+
+class PickExpert(Expert):
+    """An expert that aligns above the grasp, descends, closes and rises. It retries after a miss or slip."""
+
+    ALIGNMENT_RANGE_M = (0.003, 0.02)  # Across these lateral errors, the height goes from grasp to hover.
+    FINGER_LEVER_M = 0.04  # This converts an orientation error to a lateral error at the fingers.
+    DESCENT_SPEED_M_S = 0.2
+    DEPTH_TOLERANCE_M = 0.004
+    MAX_TOOL_ERROR_M = 0.012
+    MAX_SLIP_M = 0.04
+    MAX_STILL_SPEED_M_S = 0.005  # This applies to the end effector and to the fingers.
+    MAX_STALL_S = 0.4
+    OPENING_TOLERANCE_M = 0.002
+    EMPTY_OPENING_M = 0.001  # Fingers that are closer than this hold nothing.
+
+    def __init__(self, world: World, target: Target, start: InitialState) -> None:
+        super().__init__(world)
+        self.misses = 0
+        self._target, self._start = target, start
+        self._hover = _compute_hover_height(world)
+        self._object_from_grasp = invert(start.scene_from_target) @ start.scene_from_approach
+        self._previous: ExpertObservation | None = None
+        self._grasp_pose: np.ndarray | None = None  # The pose at which the fingers are closing or closed.
+        self._holding = False
+        self._stalled_s = 0.0
+
+    def decide(self, now: ExpertObservation) -> ToolCommand:
+        previous, self._previous = self._previous or now, now
+        on_object = now.target @ self._object_from_grasp
+        grasp = make_downward_pose(on_object[:3, 3], compute_heading(on_object[:3, 0]))
+        min_motion = self.MAX_STILL_SPEED_M_S * self.period
+        has_moved = np.linalg.norm(now.tool[:3, 3] - previous.tool[:3, 3]) > min_motion
+        self._stalled_s = 0.0 if has_moved else self._stalled_s + self.period
+        in_gripper = self.EMPTY_OPENING_M < now.opening < self._start.opening - self.OPENING_TOLERANCE_M
+        in_gripper &= bool(np.linalg.norm(now.tool[:3, 3] - grasp[:3, 3]) < self.MAX_SLIP_M)
+        is_closing = self._grasp_pose is not None and not self._holding
+        if (self._holding and not in_gripper) or (is_closing and now.opening <= self.EMPTY_OPENING_M):
+            self.misses += 1
+            self._holding, self._grasp_pose = False, None
+        if self._grasp_pose is not None and not self._holding:
+            is_in_place = now.is_tool_at(self._grasp_pose, self.MAX_TOOL_ERROR_M, np.inf)
+            self._grasp_pose = self._grasp_pose if is_in_place else None
+        if in_gripper and abs(now.opening - previous.opening) < min_motion and not self._holding:
+            self._holding = True
+            self._grasp_pose = grasp if self._grasp_pose is None else self._grasp_pose
+        if self._holding:
+            return self.carry(now)
+        return self._approach(now, grasp) if self._grasp_pose is None else ToolCommand(self._grasp_pose, 0.0)
+
+    def carry(self, now: ExpertObservation) -> ToolCommand:
+        """Raise the held target by its lowest point, since one that is held by its rim hangs tilted."""
+        assert self._grasp_pose is not None
+        rise = self._target.bottom_at(now.target) - self._target.bottom_at(self._start.scene_from_target)
+        height = now.tool[2, 3] - self._grasp_pose[2, 3] + max(0.0, EXPERT_LIFT_HEIGHT_M - rise)
+        return ToolCommand(raise_pose(self._grasp_pose, min(height, MAX_TOOL_RISE_M)), 0.0, speed=0.4)
+
+    def _approach(self, now: ExpertObservation, grasp: np.ndarray) -> ToolCommand:
+        error = compute_pose_delta(now.tool, grasp)
+        angle = max(0.0, float(np.linalg.norm(error[3:])) - now.angle_tolerance)
+        lateral, vertical = float(np.linalg.norm(error[:2])) + self.FINGER_LEVER_M * angle, -error[2]
+        is_open = now.opening > self._start.opening - self.OPENING_TOLERANCE_M
+        has_arrived = lateral < 1.5 * self.ALIGNMENT_RANGE_M[0] and vertical < self.DEPTH_TOLERANCE_M
+        is_stuck_near = self._stalled_s > self.MAX_STALL_S and max(lateral, vertical) < self.MAX_TOOL_ERROR_M
+        if is_open and (has_arrived or is_stuck_near):
+            self._grasp_pose = grasp
+            return ToolCommand(grasp, 0.0)
+        floor = self._hover * np.interp(lateral, self.ALIGNMENT_RANGE_M, (0, 1)) if is_open else self._hover
+        height = max(float(floor), min(self._hover, vertical - self.DESCENT_SPEED_M_S * self.lookahead))
+        return ToolCommand(raise_pose(grasp, height), self._start.opening)
+
+
+def _compute_hover_height(world: World) -> float:
+    return HOVER_HEIGHT_M * float(np.clip(world.robot.model.reach_scale, 0.65, 1))
+
+
+def _compute_grasp_pose(world: World, target: Target, pose: np.ndarray, grasp: Grasp) -> np.ndarray:
+    """Return the tool pose that grasps the target at `pose`, turned by 180 degrees if that is nearer."""
     object_from_tool = invert(target.level_from_object) @ grasp.pose()
     object_from_tool[:3, 3] *= target.scale
-    tool = scene_from_object @ object_from_tool
+    tool = pose @ object_from_tool
     yaw = clearance.choose_grasp_yaw(world.robot, tool[:3, 3], compute_heading(tool[:3, 0]))
     middle_from_tool = make_pose(None, (0, -world.robot.model.gripper.middle_at(grasp.opening), 0))
     return make_downward_pose(tool[:3, 3], yaw) @ middle_from_tool
 
 
 def _simulate_grasp(scene: World, original: Target, grasp: Grasp, mass: float) -> bool:
-    """Whether a grasp holds the object alone on a bare table. Shape does not tell what friction will do."""
+    """Return whether a grasp lifts the object from an empty table. Geometry alone cannot predict slipping."""
     table = make_test_table(scene.manifest.supports[0], side=4.0, thickness=0.1)
-    pose = (
-        make_pose(None, (GRASP_TEST_DISTANCE_M * scene.robot.model.reach_scale, 0.0, DROP_HEIGHT_M))
-        @ original.level_from_object
-    )
+    distance = GRASP_TEST_DISTANCE_M * scene.robot.model.reach_scale
+    pose = make_pose(None, (distance, 0.0, DROP_HEIGHT_M)) @ original.level_from_object
     entry = with_mass(original.entry, PhysicalValue[float](value=mass))
     entry = entry.model_copy(update={"scene_from_object": pose.tolist()})
-    alone = strip_geometry(scene.manifest, supports=[table], objects=[entry])
-    on_table = make_pose(None, (0, 0, -scene.robot.model.foot_height))
-    robot = scene.robot.entry.model_copy(
-        update={"scene_from_base": on_table.tolist(), "stand_height_m": None}
-    )
-    with closing(World(scene.folder, alone, {scene.robot.name: robot})) as world:
+    manifest = strip_geometry(scene.manifest, supports=[table], objects=[entry])
+    base = make_pose(None, (0, 0, -scene.robot.model.foot_height))
+    robot = scene.robot.entry.model_copy(update={"scene_from_base": base.tolist(), "stand_height_m": None})
+    with closing(World(scene.folder, manifest, {scene.robot.name: robot})) as world:
         target = Target(world, 0)
-        tool = _compute_tool_pose(world, target, pose, grasp)
-        joints = clearance.try_tool_pose(
-            world,
-            raise_pose(tool, compute_hover_height(world)),
-            world.robot.kinematics.rest,
-            grasp.opening,
-            [],
-        )
+        tool = _compute_grasp_pose(world, target, pose, grasp)
+        pregrasp = raise_pose(tool, _compute_hover_height(world))
+        joints = clearance.try_tool_pose(world, pregrasp, world.robot.kinematics.rest, grasp.opening, [])
         if joints is None:
             return False
         start = InitialState(joints, pose, pose[:3, 3], tool, grasp.opening)
-        expert, held = PickExpert(world, target, start), 0
+        expert = PickExpert(world, target, start)
+        held_steps = 0
         for _ in range(MAX_GRASP_TEST_STEPS):
             state = read_privileged_state(world, target.pose(), start.goal)
             world.act(expert(read_proprioception(world.robot) | {"state": state}))
-            is_up = measure_lift_height(target, start) >= LIFT_HEIGHT_M and is_gripped(world, target)
-            held = held + 1 if is_up and read_contacts(world, target).held else 0
-            if held == GRASP_TEST_HOLD_STEPS or expert.misses:
+            is_lifted = is_raised_in_gripper(world, target, start) and read_contacts(world, target).held
+            held_steps = held_steps + 1 if is_lifted else 0
+            if held_steps == GRASP_TEST_HOLD_STEPS or expert.misses:
                 break
-        return held == GRASP_TEST_HOLD_STEPS
+        return held_steps == GRASP_TEST_HOLD_STEPS

@@ -1,9 +1,10 @@
-"""Reach: bring the tool to within 2 cm of a green ball.
+"""Reach: bring the end effector to within 2 cm of a green ball.
 
 The ball floats over the target. With no target it is anywhere in the free space ahead of the robot.
 """
 
 import numpy as np
+from numpy.random import Generator
 
 from reconstruct.core.transforms import make_pose, transform_points
 from simbridge.core.poses import make_downward_pose
@@ -15,11 +16,10 @@ from simbridge.tasks.task import InitialState, Task, TaskContext, TaskState
 
 GOAL_TOLERANCE_M = 0.02
 MIN_GOAL_DISTANCE_M = 0.1
+GOAL_HEIGHT_RANGE_M = (0.04, 0.08)  # From the top of the target to the goal.
 
-GOAL_HEIGHT_RANGE_M = (0.04, 0.08)
-
-# Where a goal without a target lies: in the base's frame, but with heights taken from whatever is under it.
-# It rises with the spread, to get above clutter.
+# Without a target, the goal lies in this box in the base frame, with heights measured from the surface below.
+# The box grows upward with the spread, to get above clutter. All these lengths scale with the arm's reach.
 MIN_GOAL_XYZ_M, MAX_GOAL_XYZ_M = np.array([0.36, -0.15, 0.05]), np.array([0.64, 0.15, 0.14])
 
 
@@ -35,13 +35,10 @@ class Reach(Task):
         return _measure_goal_distance(now.tool, now.start) < GOAL_TOLERANCE_M
 
     def progress(self, now: TaskState) -> float:
-        """Return the share of the distance that has been covered."""
-        at_first = _measure_goal_distance(
-            now.context.world.robot.compute_tool_pose(now.start.joints), now.start
-        )
-        return 1 - (_measure_goal_distance(now.tool, now.start) - GOAL_TOLERANCE_M) / (
-            at_first - GOAL_TOLERANCE_M
-        )
+        """Return the fraction of the initial distance that has been covered."""
+        initial_tool = now.context.world.robot.compute_tool_pose(now.start.joints)
+        remaining = _measure_goal_distance(now.tool, now.start) - GOAL_TOLERANCE_M
+        return 1 - remaining / (_measure_goal_distance(initial_tool, now.start) - GOAL_TOLERANCE_M)
 
     @classmethod
     def format_instruction(cls, context: TaskContext) -> str:
@@ -53,43 +50,28 @@ class Reach(Task):
         return BallMarker(BALL_RADIUS_M)
 
     @classmethod
-    def propose_start(
-        cls,
-        context: TaskContext,
-        rng: np.random.Generator,
-        joints: np.ndarray,
-        pose: np.ndarray,
-        spread: float,
+    def propose_initial_state(
+        cls, context: TaskContext, rng: Generator, joints: np.ndarray, pose: np.ndarray, spread: float
     ) -> InitialState | None:
         world, arm, target = context.world, context.world.robot, context.target
+        scale = arm.model.reach_scale
+        tool = arm.compute_tool_pose(joints)
         if target is None:
-            ahead = (
-                rng.uniform(MIN_GOAL_XYZ_M, MAX_GOAL_XYZ_M + np.array([0.0, 0.0, spread]))
-                * arm.model.reach_scale
-            )
-            goal = transform_points(arm.scene_from_base, ahead)
-            under = clearance.measure_surface_height(
-                world, goal[:2], ceiling=arm.compute_tool_pose(joints)[2, 3]
-            )
-            goal[2] = max(goal[2], under + ahead[2])
+            in_base = rng.uniform(MIN_GOAL_XYZ_M, MAX_GOAL_XYZ_M + np.array([0.0, 0.0, spread])) * scale
+            goal = transform_points(arm.scene_from_base, in_base)
+            surface = clearance.measure_surface_height(world, goal[:2], ceiling=tool[2, 3])
+            goal[2] = max(goal[2], surface + in_base[2])
             pose = make_pose(translation=goal)
         else:
             goal = target.center_at(pose)
-            goal[2] = (
-                target.bottom_at(pose)
-                + target.height
-                + rng.uniform(*GOAL_HEIGHT_RANGE_M) * arm.model.reach_scale
-            )
+            goal[2] = target.bottom_at(pose) + target.height + rng.uniform(*GOAL_HEIGHT_RANGE_M) * scale
         approach = make_downward_pose(goal, clearance.compute_resting_yaw(arm, goal))
         start = InitialState(joints, pose, goal, approach, arm.model.gripper.max_opening)
-        if _measure_goal_distance(arm.compute_tool_pose(joints), start) < max(
-            MIN_GOAL_DISTANCE_M * arm.model.reach_scale, 2 * GOAL_TOLERANCE_M
-        ):
+        if _measure_goal_distance(tool, start) < max(MIN_GOAL_DISTANCE_M * scale, 2 * GOAL_TOLERANCE_M):
             return None
-        arrived = clearance.try_tool_path(
-            world, joints, [approach], start.opening, clearance.list_obstacles(world)
-        )
-        return None if arrived is None else start
+        obstacles = clearance.list_obstacles(world)
+        final_joints = clearance.try_tool_path(world, joints, [approach], start.opening, obstacles)
+        return None if final_joints is None else start
 
     def make_scripted_expert(self, context: TaskContext, start: InitialState) -> Expert:
         return ReachExpert(context.world, start)

@@ -1,4 +1,4 @@
-"""Set a task up in a scene once, as plain data, and sample the initial states of its episodes from that."""
+"""Set a task up in a scene once, and sample the initial states of its episodes by rejection sampling."""
 
 import logging
 import pickle
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from reconstruct.core.errors import InputError
 from reconstruct.scene.mass_properties import get_mass_range
@@ -23,17 +24,17 @@ from simbridge.tasks.task import InitialState, Task, TaskContext, make_infeasibl
 
 logger = logging.getLogger(__name__)
 
-# How far from where it was scanned the target may start, for each attempt in turn. The range grows until a
-# start is found, so objects in clutter move farther. The last attempts leave the target where it is.
+# The spread of each attempt: how far the target may start from where it was scanned. It grows until one
+# succeeds, so objects in clutter move farther. The last attempts leave the target where it is.
 TARGET_SPREADS_M = np.concatenate([np.full(20, 0.06), np.linspace(0.06, 0.4, 580), np.zeros(40)])
-MAX_SEARCHES = 4  # Passes through all the spreads, for one episode.
-MAX_ARM_POSES = 100  # Attempts with a layout that is known to be free.
+MAX_SEARCHES = 4  # An episode makes this many passes through all the spreads.
+MAX_ARM_POSES = 100  # It then tries this many arm poses with a layout that is known to be feasible.
 GIVEN_STATE_STRIDE = 20  # A given state leaves less to vary, so only one in this many spreads is tried.
 
-# How far the tool's start varies about its ready pose: x, y, z, and the rotation vector.
+# The initial tool pose varies this much about the ready pose: x, y and z in meters, then a rotation vector.
 TOOL_POSE_NOISE = np.array([0.04, 0.04, 0.02, 0.0, 0.0, 0.2])
 
-SETTLE_SECONDS = 0.25
+SETTLE_TIME_S = 0.25
 MAX_REASONS_SHOWN = 3
 
 
@@ -50,10 +51,10 @@ class GivenState:
 
 @dataclass(frozen=True)
 class FeasibleState:
-    """A start that was found in the scene as stored, and what it takes to draw its layout again."""
+    """An initial state that is feasible in the stored scene, with the inputs that reproduce its layout."""
 
     start: InitialState
-    rng: np.random.Generator  # As it was before the layout was drawn.
+    rng: Generator  # The generator's state before the layout was sampled.
     spread: float
 
 
@@ -69,7 +70,7 @@ class TaskSetup:
     feasible: FeasibleState = field(repr=False)
 
     def bind(self, world: World) -> TaskContext:
-        """Return the task in a newly built world of the same scene."""
+        """Return this task's context in a newly built world of the same scene."""
         names = [entry.name for entry in world.manifest.objects]
         target = None if self.target is None else Target(world, names.index(self.target))
         return TaskContext(self.task_class, world, target, self.plan)
@@ -85,7 +86,7 @@ class TaskSetup:
 def set_up_task(
     task: type[Task], world: World, target: int | None, destination: str | None = None
 ) -> TaskSetup:
-    """Check that a task can be done in a world, and do the work that its episodes share.
+    """Check that a task is feasible in a world, and do the planning that its episodes share.
 
     Args:
         task: The task's class.
@@ -94,7 +95,7 @@ def set_up_task(
         destination: Where the target is to go, for a task that takes one.
 
     Raises:
-        InputError: If the task cannot be done.
+        InputError: The task is not feasible.
     """
     if destination is not None and not task.takes_destination:
         raise InputError(f"The task {task.name!r} takes no destination. pick_place and stack do.")
@@ -107,17 +108,13 @@ def set_up_task(
     if ready is None:
         raise InputError(f"The robot has no room to move in {world.folder}. Move it with `simbridge edit`.")
     context = replace(context, plan=task.plan_for_scene(context, destination))
-    feasible = _InitialStateSampler(context, ready).find_feasible_start()
+    feasible = _InitialStateSampler(context, ready).find_feasible_state()
     name = None if context.target is None else context.target.name
     return TaskSetup(task, name, task.name_destination(context), context.plan, ready, feasible)
 
 
 def start_episode(
-    setup: TaskSetup,
-    context: TaskContext,
-    rng: np.random.Generator,
-    conditions: DomainParams,
-    given: GivenState,
+    setup: TaskSetup, context: TaskContext, rng: Generator, conditions: DomainParams, given: GivenState
 ) -> TaskEpisode:
     """Put the world in an initial state that depends only on `rng`, `conditions` and `given`."""
     world = context.world
@@ -131,7 +128,7 @@ def start_episode(
     start = episode.start
     layout.add_distractors(world, [start.scene_from_approach[:3, 3], start.goal])
     if not given:  # A given state is kept exactly, and its objects stay awake so that they can fall.
-        for _ in range(world.control.count_steps(SETTLE_SECONDS)):
+        for _ in range(world.control.count_steps(SETTLE_TIME_S)):
             world.advance(world.robot.make_targets(start.joints, world.robot.model.gripper.max_opening))
         world.put_objects_to_sleep(but=target_index)
     world.start_motors()
@@ -142,7 +139,7 @@ def _choose_target(task: type[Task], world: World, destination: str | None) -> T
     stored = world.manifest
     if not stored.objects:
         raise InputError(f"{world.folder} has no movable object to {task.name}. The task `reach` needs none.")
-    # What is too heavy throughout its range comes last, since an assumed mass does not refuse it.
+    # Objects that are certainly too heavy are tried last. An assumed mass alone never rules one out.
     payload = world.robot.model.payload
     ranks = [(get_mass_range(entry.mass)[0] > payload, task.rank_target(entry)) for entry in stored.objects]
     reasons = []
@@ -151,7 +148,7 @@ def _choose_target(task: type[Task], world: World, destination: str | None) -> T
             setup = set_up_task(task, world, index, destination)
         except InputError as error:
             reasons.append(str(error))
-            world.manifest = stored  # The refused task may have lightened its target.
+            world.manifest = stored  # The failed attempt may have lowered its target's mass.
             world.rebuild()
         else:
             instruction = task.format_instruction(setup.bind(world))
@@ -162,45 +159,43 @@ def _choose_target(task: type[Task], world: World, destination: str | None) -> T
 
 
 class _InitialStateSampler:
-    """Rejection sampling of initial states. It leaves the world in the state that it returns."""
+    """A rejection sampler of initial states. It leaves the world in the state that it returns."""
 
     def __init__(self, context: TaskContext, ready_joints: np.ndarray) -> None:
         self._context, self._ready_joints = context, ready_joints
         self._world, self._task, self._target = context.world, context.task, context.target
         self._spreads = TARGET_SPREADS_M * context.world.robot.model.reach_scale
 
-    def find_feasible_start(self) -> FeasibleState:
+    def find_feasible_state(self) -> FeasibleState:
         rng = np.random.default_rng(0)
         for spread in self._spreads.tolist():
-            joints = self._draw_joints(rng)
+            joints = self._sample_joints(rng)
             layout_rng = deepcopy(rng)
-            if episode := self._try_start(rng, joints, spread):
+            if episode := self._attempt(rng, joints, spread):
                 return FeasibleState(episode.start, layout_rng, spread)
-        raise self._explain_no_start()
+        raise self._explain_infeasibility()
 
-    def sample(self, rng: np.random.Generator, feasible: FeasibleState) -> TaskEpisode:
-        """Draw an episode. Seeds must not share a start, which a rate would count as independent evidence."""
+    def sample(self, rng: Generator, feasible: FeasibleState) -> TaskEpisode:
+        """Sample an episode. Each seed needs its own initial state, as statistics assume independence."""
         for spread in self._spreads.tolist() * MAX_SEARCHES:
-            if episode := self._try_start(rng, self._draw_joints(rng), spread):
+            if episode := self._attempt(rng, self._sample_joints(rng), spread):
                 return episode
-        # Free layouts are very rare. The one that is known is taken, with a pose of the arm from this seed.
+        # Feasible layouts are very rare here, so use the known one with an arm pose from this seed.
         for _ in range(MAX_ARM_POSES):
-            if episode := self._try_start(deepcopy(feasible.rng), self._draw_joints(rng), feasible.spread):
+            if episode := self._attempt(deepcopy(feasible.rng), self._sample_joints(rng), feasible.spread):
                 return episode
-        # This episode's conditions rule out every layout, and so set it apart from the others themselves.
+        # The domain parameters rule out every layout. They alone then make this episode distinct.
         layout_rng = deepcopy(feasible.rng)
-        episode = self._enter(feasible.start, layout_rng)
-        episode.draw_goal(
-            layout_rng
-        )  # The rules may rely on what `goal` notes, although the goal is settled.
+        episode = self._begin_episode(feasible.start, layout_rng)
+        episode.draw_goal(layout_rng)  # The goal is fixed, but the task may rely on what `goal` records.
         episode.start = feasible.start
         return episode
 
-    def complete(self, given: GivenState, rng: np.random.Generator, feasible: FeasibleState) -> TaskEpisode:
-        """Draw an episode that begins in a given state, even if no way to succeed is found from there."""
+    def complete(self, given: GivenState, rng: Generator, feasible: FeasibleState) -> TaskEpisode:
+        """Sample an episode that begins in a given state, even if no path to success is found from there."""
         pose = None if self._target is None else given.object_poses.get(self._target.index)
-        for start in self._propose_starts_from(given.joints, pose, rng, feasible):
-            episode = self._enter(start, rng)
+        for start in self._propose_from(given.joints, pose, rng, feasible):
+            episode = self._begin_episode(start, rng)
             if episode.draw_goal(rng):
                 return episode
         raise InputError(
@@ -208,36 +203,31 @@ class _InitialStateSampler:
             "Give other joint_positions or object_poses."
         )
 
-    def _propose_starts_from(
-        self,
-        joints: np.ndarray | None,
-        pose: np.ndarray | None,
-        rng: np.random.Generator,
-        feasible: FeasibleState,
+    def _propose_from(
+        self, joints: np.ndarray | None, pose: np.ndarray | None, rng: Generator, feasible: FeasibleState
     ) -> Iterator[InitialState]:
-        """Yield the checked starts that have these joints and this pose, and then one that is unchecked."""
+        """Yield feasible initial states with these joints and this target pose, and then an unchecked one."""
         for spread in self._spreads[::GIVEN_STATE_STRIDE].tolist():
-            if start := self._propose(
-                rng, self._draw_joints(rng) if joints is None else joints, spread, pose
-            ):
+            initial_joints = self._sample_joints(rng) if joints is None else joints
+            if start := self._propose(rng, initial_joints, spread, pose):
                 yield start
         logger.warning("No free path to success was found from the given state, so the expert may fail.")
         start = self.sample(rng, feasible).start
         if pose is not None:
-            start = self._task.move_start(self._context, start, pose)
+            start = self._task.move_initial_state(self._context, start, pose)
         yield start if joints is None else replace(start, joints=joints)
 
-    def _try_start(self, rng: np.random.Generator, joints: np.ndarray, spread: float) -> TaskEpisode | None:
+    def _attempt(self, rng: Generator, joints: np.ndarray, spread: float) -> TaskEpisode | None:
         start = self._propose(rng, joints, spread)
         if start is None:
             return None
-        episode = self._enter(start, rng)
+        episode = self._begin_episode(start, rng)
         return episode if episode.draw_goal(rng) and not episode.success() else None
 
     def _propose(
-        self, rng: np.random.Generator, joints: np.ndarray, spread: float, pose: np.ndarray | None = None
+        self, rng: Generator, joints: np.ndarray, spread: float, pose: np.ndarray | None = None
     ) -> InitialState | None:
-        """Place the target at `pose`, or else at random, and let the task complete the start."""
+        """Place the target at `pose`, or else at random, and let the task complete the initial state."""
         if self._target is not None:
             if pose is None:
                 pose = self._target.place_at_random(rng, spread)
@@ -247,21 +237,21 @@ class _InitialStateSampler:
                 return None
             if pose is None:
                 return None
-        return self._task.propose_start(self._context, rng, joints, pose, spread)
+        return self._task.propose_initial_state(self._context, rng, joints, pose, spread)
 
-    def _enter(self, start: InitialState, rng: np.random.Generator) -> TaskEpisode:
+    def _begin_episode(self, start: InitialState, rng: Generator) -> TaskEpisode:
         if self._target is not None:
             self._world.place_object(self._target.index, start.scene_from_target)
         self._world.robot.teleport(start.joints, self._world.robot.model.gripper.max_opening)
         return TaskEpisode(self._context, start, rng)
 
-    def _draw_joints(self, rng: np.random.Generator) -> np.ndarray:
+    def _sample_joints(self, rng: Generator) -> np.ndarray:
         arm = self._world.robot
         ready = arm.kinematics.forward(self._ready_joints)[0]
         tool = apply_pose_delta(ready, rng.uniform(-TOOL_POSE_NOISE, TOOL_POSE_NOISE) * arm.model.reach_scale)
         return arm.kinematics.inverse(tool, self._ready_joints)[0]
 
-    def _explain_no_start(self) -> InputError:
+    def _explain_infeasibility(self) -> InputError:
         arm, reason = self._world.robot, f"no start has {self._task.start_requirement}"
         if self._target is None:
             return InputError(f"Cannot {self._task.name} in {self._world.folder}: {reason}.")

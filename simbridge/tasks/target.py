@@ -1,4 +1,4 @@
-"""The object that a task is about: its shape, and the places where it can start."""
+"""The object that a task manipulates: its shape, its initial pose, and the limit on its assumed mass."""
 
 import logging
 
@@ -14,22 +14,27 @@ from reconstruct.scene.supports import find_support_under
 from simbridge.sim import clearance
 from simbridge.sim.world import World
 
+logger = logging.getLogger(__name__)
+
 SURFACE_SPACING_M = 0.0015
 MAX_SURFACE_POINTS = 40_000
-
-# Free space around an object at its start, so that it touches nothing but its support.
-START_CLEARANCE_M = 0.005
+START_CLEARANCE_M = 0.005  # The target starts this far from everything but its support.
 DROP_HEIGHT_M = 0.0003
+HEADROOM_M = 0.3  # The hand and forearm need this much free height above the target.
 
-# An object stays where it is if another rests on it: one this near, with a normal this steep.
+# The target is not moved if another object rests on it: one this near, with a contact normal this steep.
 MAX_LOAD_GAP_M, MIN_LOAD_NORMAL_Z = 0.002, 0.9
 
-# A hand and forearm need this much free height over the object.
-HEADROOM_M = 0.3
+TRIAL_MASS_COUNT = 3
+LIGHTENED_SHARE = 0.5  # A target that is assumed to be too heavy gets this fraction of the robot's limit.
+LIGHT_SHARE = 0.1  # A grasp that slips at this fraction of the limit does so because of the shape.
 
 
 class Target:
-    """An object of a world. Its `level` frame is its own, turned so that z is up as it stands."""
+    """The manipulated object in one world.
+
+    Its `level` frame has z up in the scanned pose, and its origin at the bottom, under the center of mass.
+    """
 
     def __init__(self, world: World, index: int) -> None:
         self.index = index
@@ -40,18 +45,16 @@ class Target:
         self._world = world
         self._pieces = read_convex_pieces(world.folder / entry.collision)
         corners = np.vstack(self._pieces)
-        self._corners = corners[self._hull(corners).vertices]
+        self._corners = corners[self._compute_hull(corners).vertices]
         standing = transform_points(self.scanned_pose, self.corners)
         self._height = float(np.ptp(standing[:, 2]))
-        bottom = float(standing[:, 2].min())
-        self._scene_from_level = make_pose(
-            rotation_about_z(np.arctan2(self.scanned_pose[1, 0], self.scanned_pose[0, 0])),
-            (*self.center_at(self.scanned_pose)[:2], bottom),
-        )
+        origin = (*self.center_at(self.scanned_pose)[:2], float(standing[:, 2].min()))
+        yaw = np.arctan2(self.scanned_pose[1, 0], self.scanned_pose[0, 0])
+        self._scene_from_level = make_pose(rotation_about_z(yaw), origin)
         self.level_from_object = invert(self._scene_from_level) @ self.scanned_pose
         self._support = find_support_under(world.manifest, self._scene_from_level[:3, 3])
-        self.ground = world.manifest.supports[self._support].scene_from_support[2][3]  # Its support's height.
-        self._stays = entry.anchored or any(
+        self.support_height = world.manifest.supports[self._support].scene_from_support[2][3]
+        self._is_pinned = entry.anchored or any(
             contact.normal[2] < -MIN_LOAD_NORMAL_Z
             for body in world.objects
             if body != world.objects[index]
@@ -68,7 +71,7 @@ class Target:
 
     @property
     def scale(self) -> float:
-        """In this episode, against its stored size. Its corners, centre and height follow."""
+        """The object's size in this episode, relative to its stored size."""
         return self._world.scales[self.index]
 
     @property
@@ -84,21 +87,23 @@ class Target:
         return f"{self.name} ({size} cm, {self.entry.mass.value:.3g} kg)"
 
     def center_at(self, scene_from_object: np.ndarray) -> np.ndarray:
+        """Return the center of mass in the scene frame, for the object at this pose."""
         return transform_points(scene_from_object, self.scale * self._center)
 
     def bottom_at(self, scene_from_object: np.ndarray) -> float:
+        """Return the height of the object's lowest point, for the object at this pose."""
         return float((self.corners @ scene_from_object[2, :3]).min() + scene_from_object[2, 3])
 
     def bottom_center_at(self, scene_from_object: np.ndarray) -> np.ndarray:
-        """Return the point under the object's center, at the height of its lowest point."""
+        """Return the point under the center of mass, at the height of the object's lowest point."""
         return np.array([*self.center_at(scene_from_object)[:2], self.bottom_at(scene_from_object)])
 
     def pose(self) -> np.ndarray:
         return self._world.scene_from_object(self.index)
 
     def sample_surface(self) -> np.ndarray:
-        """(N, 3) points all over the convex pieces, in the level frame."""
-        triangles = np.vstack([piece[self._hull(piece).simplices] for piece in self._pieces])
+        """Return (N, 3) points sampled uniformly from the convex pieces' surfaces, in the level frame."""
+        triangles = np.vstack([piece[self._compute_hull(piece).simplices] for piece in self._pieces])
         sides = triangles[:, 1:] - triangles[:, :1]
         areas = np.linalg.norm(np.cross(sides[:, 0], sides[:, 1]), axis=1) / 2
         count = min(MAX_SURFACE_POINTS, int(areas.sum() / SURFACE_SPACING_M**2) + 1)
@@ -108,17 +113,17 @@ class Target:
         return transform_points(self.level_from_object, np.vstack([points, *self._pieces]))
 
     def place_at_random(self, rng: np.random.Generator, spread: float) -> np.ndarray | None:
-        """Put the object at a random free place within `spread` of where it was scanned, at any heading.
+        """Place the object within `spread` meters of where it was scanned, at a random position and yaw.
 
-        Returns its pose, or None if the place drawn is not free. With no spread it stays as scanned, which
-        also serves an object that lies in or on another.
+        Return its pose, or None if that is blocked or out of reach. With no spread the object keeps its
+        scanned pose, which also suits an object that lies in or on another.
         """
         pose = self.scanned_pose
-        if spread > 0 and self._stays:
+        if spread > 0 and self._is_pinned:
             return None
         if spread > 0:
             shift = rotation_about_z(rng.uniform(0, 2 * np.pi))[:2, 0] * spread * np.sqrt(rng.uniform())
-            position = (*(self._scene_from_level[:2, 3] + shift), self.ground + DROP_HEIGHT_M)
+            position = (*(self._scene_from_level[:2, 3] + shift), self.support_height + DROP_HEIGHT_M)
             pose = make_pose(rotation_about_z(rng.uniform(0, 2 * np.pi)), position) @ self.level_from_object
         if not clearance.is_within_reach(self._world, self.center_at(pose)):
             return None
@@ -128,50 +133,32 @@ class Target:
         return pose
 
     def fits(self, scene_from_object: np.ndarray, margin: float = START_CLEARANCE_M) -> bool:
-        """Whether the object would stand wholly on its support there, with nothing near it or above it."""
+        """Return whether the object would be wholly on its support in this pose, and clear of all else."""
         world = self._world
         if clearance.body_overhangs(world.manifest.supports[self._support], scene_from_object, self.corners):
             return False
         center = self.center_at(scene_from_object)
-        ground = clearance.measure_static_heights(
-            world, center[None, :2], self.ground + self.height + HEADROOM_M
-        )
-        if ground[0] > self.ground + margin:
+        ceiling = self.support_height + self.height + HEADROOM_M
+        ground = clearance.measure_static_heights(world, center[None, :2], ceiling)[0]
+        if ground > self.support_height + margin:
             return False
         world.place_object(self.index, scene_from_object)
-        others = [
-            body
-            for body in clearance.list_obstacles(world, self.index)
-            if body != world.statics[self._support]
-        ]
+        support = world.statics[self._support]
+        others = [body for body in clearance.list_obstacles(world, self.index) if body != support]
         return clearance.is_object_clear(world, self.index, others, margin)
 
-    def _hull(self, points: np.ndarray) -> ConvexHull:
+    def _compute_hull(self, points: np.ndarray) -> ConvexHull:
         try:
-            return ConvexHull(points, qhull_options="QJ")  # Joggled, as a piece may be as flat as a sheet.
+            return ConvexHull(points, qhull_options="QJ")  # Joggling the input allows a flat piece.
         except (QhullError, ValueError) as error:
             path = self._world.folder / self.entry.collision
             raise InputError(f"{path} is damaged. Copy or build the scene again.") from error
 
 
-logger = logging.getLogger(__name__)
-
-TRIAL_MASS_COUNT = 3
-# As shares of the robot's limit: the mass of a target that was assumed to exceed it, and a mass so light
-# that a grasp which still slips does so because of the shape.
-LIGHTENED_SHARE = 0.5
-LIGHT_SHARE = 0.1
-
-
 def list_trial_masses(target: Target, limit: float) -> list[float]:
-    """List the masses at which to try a task, heaviest first.
+    """List the masses at which to try a task, heaviest first, for a robot that can move `limit` kilograms.
 
-    Args:
-        target: The object to be moved.
-        limit: The most that the robot can move, in kilograms.
-
-    Returns:
-        A known mass alone, or nothing if it exceeds the limit. An assumed mass is followed by lighter ones.
+    A known mass is tried alone, or not at all if it exceeds the limit. An assumed one adds lighter masses.
     """
     mass = target.entry.mass
     if mass.source != "assumed":
@@ -184,13 +171,9 @@ def list_trial_masses(target: Target, limit: float) -> list[float]:
 
 
 def limit_assumed_mass(world: World, target: Target, feasible: float, limit: float) -> None:
-    """Keep an assumed mass to what the robot can move, as far as its range allows. The scene's files stay.
+    """Lower the target's assumed mass to `feasible` kilograms, as far as its range allows.
 
-    Args:
-        world: The world whose manifest is changed.
-        target: The object to be moved. One whose mass is known is left alone.
-        feasible: A mass at which the task can be done. The target becomes no heavier than this.
-        limit: The most that randomization may then draw.
+    Domain randomization may then draw up to `limit`. Only the world's manifest changes, and not the files.
     """
     entry = target.entry
     low, high = get_mass_range(entry.mass)
@@ -198,7 +181,7 @@ def limit_assumed_mass(world: World, target: Target, feasible: float, limit: flo
         return
     value = max(min(entry.mass.value, feasible), low)
     mass = PhysicalValue[float](value=value, range=[low, max(min(high, limit), value)])
-    objects = [with_mass(each, mass) if each is entry else each for each in world.manifest.objects]
+    objects = [with_mass(other, mass) if other is entry else other for other in world.manifest.objects]
     world.manifest = world.manifest.model_copy(update={"objects": objects})
     if value < entry.mass.value or value > feasible:
         world.rebuild()

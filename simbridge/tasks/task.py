@@ -25,18 +25,18 @@ DEFAULT_TRAINING_HORIZON_S = 10.0
 
 @dataclass(frozen=True)
 class InitialState:
-    """The initial state of an episode, with the first step of one way to succeed."""
+    """The initial state of an episode, with the first waypoint of a plan that solves it."""
 
     joints: np.ndarray
     scene_from_target: np.ndarray  # The goal's pose, if the task has no target.
-    goal: np.ndarray  # (3,), in the scene frame
-    scene_from_approach: np.ndarray  # The pose at which the tool begins its work.
-    opening: float  # The gripper's opening during the approach.
+    goal: np.ndarray  # A point (3,) in the scene frame.
+    scene_from_approach: np.ndarray  # The end effector's pose at the grasp, or at the start of the push.
+    opening: float  # The gripper's opening during the approach, in meters.
 
 
 @dataclass(frozen=True)
 class TaskContext:
-    """A task in one world. It stays the same from one episode to the next."""
+    """A task bound to one world and target. It stays the same from one episode to the next."""
 
     task: "type[Task]"
     world: World
@@ -44,7 +44,6 @@ class TaskContext:
     plan: Any = None  # What `Task.plan_for_scene` returned.
 
     def require_target(self) -> Target:
-        """Return the target of a task that needs one."""
         assert self.target is not None
         return self.target
 
@@ -54,9 +53,9 @@ class TaskContext:
 
 @dataclass(frozen=True)
 class TaskState:
-    """The state that a task's rules judge. Poses are 4x4 and points are (3,), all in the scene frame."""
+    """The state that a task's methods receive. Poses are 4x4 and points are (3,), all in the scene frame."""
 
-    tool: np.ndarray
+    tool: np.ndarray  # The end effector's pose.
     target: np.ndarray
     target_at_start: np.ndarray
     goal: np.ndarray
@@ -65,7 +64,7 @@ class TaskState:
     start: InitialState = field(repr=False)
 
     def pose(self, name: str) -> np.ndarray:
-        """Return the pose of an object or a fixture."""
+        """Return the 4x4 pose of the named object or fixture. An unknown name raises `InputError`."""
         return self.context.world.scene_from_body(self._find_body(name))
 
     def touching(self, one: str, other: str) -> bool:
@@ -97,14 +96,14 @@ class Task(ABC):
     The class describes the task, and an instance belongs to one episode. Each episode has a new instance and
     its own copy of the variables that the class uses, so a task may remember what has happened in it.
 
-    The members down to `expert` are public. The built-in tasks also override the rest, to plan grasps, to
-    check initial states for collisions and to rule out shortcuts.
+    The members down to `expert` are public, and their argument `now` is a `TaskState`. The built-in tasks
+    also override the rest, to plan grasps, check initial states for collisions and rule out shortcuts.
     """
 
     name: ClassVar[str] = _SnakeCaseClassName()  # type: ignore[assignment]
     instruction: ClassVar[str] = ""  # `{target}` stands for the target's name.
-    seconds: ClassVar[float] = DEFAULT_HORIZON_S
-    version: ClassVar[int] = 1  # It changes with the success rule, the initial states or the horizon.
+    seconds: ClassVar[float] = DEFAULT_HORIZON_S  # The time limit of an episode.
+    version: ClassVar[int] = 1  # Raise it when the success rule, the initial states or the horizon change.
     needs_target: ClassVar[bool] = True
 
     @abstractmethod
@@ -112,20 +111,35 @@ class Task(ABC):
         """Return whether the goal is met. The episode succeeds once that has held for half a second."""
 
     def progress(self, now: TaskState) -> float:
-        """Return a measure that rises from 0 at the start to 1 at the goal. The reward is its gain."""
+        """Return a measure that rises from 0 at the start to 1 at the goal. The reward is its increase."""
         return float(bool(self.success(now)))
 
     def goal(self, now: TaskState, rng: np.random.Generator) -> ArrayLike | None:
-        """Draw this episode's goal, which cameras see as a green ball. None asks for another start."""
+        """Choose this episode's goal, which cameras see as a green ball.
+
+        Args:
+            now: The proposed initial state.
+            rng: The generator to use for any random choice.
+
+        Returns:
+            A point (3,) in the scene frame, or None to reject this initial state and get another.
+        """
         return now.goal
 
     def expert(self, now: TaskState) -> tuple[ArrayLike, float]:
-        """Return where the tool should go, as a point or a pose, and how far the gripper should close."""
+        """Return the scripted expert's next waypoint.
+
+        Returns:
+            The end effector's desired point (3,) or 4x4 pose, and the gripper's closure from 0 to 1.
+
+        Raises:
+            InputError: The task does not define an expert.
+        """
         raise InputError(f"The task {type(self).__name__} has no expert. Give it a method `expert`.")
 
     training_seconds: ClassVar[float | None] = None  # The horizon in `train`, if it differs.
     takes_destination: ClassVar[bool] = False
-    needs_grasp: ClassVar[bool] = True  # If not, the fingers can stay at the start's opening.
+    needs_grasp: ClassVar[bool] = True  # If not, the fingers can keep their initial opening.
     needs_rotation: ClassVar[bool] = True  # If not, the tool can keep its orientation.
     # This completes the message "no start has ...".
     start_requirement: ClassVar[str] = "the target in reach, a goal, and success not yet met"
@@ -144,11 +158,7 @@ class Task(ABC):
 
     @classmethod
     def plan_for_scene(cls, context: TaskContext, destination: str | None) -> Any:
-        """Do the slow work that all episodes share, and return its result as picklable data.
-
-        Raises:
-            InputError: If the task cannot be done on this target, whatever the initial state.
-        """
+        """Return the picklable planning that all episodes share. Raise `InputError` if there is no plan."""
         return None
 
     @classmethod
@@ -158,8 +168,8 @@ class Task(ABC):
 
     @classmethod
     def format_instruction(cls, context: TaskContext) -> str:
-        words = cls.instruction or cls.name.replace("_", " ")
-        return words.replace("{target}", "" if context.target is None else context.target.name)
+        template = cls.instruction or cls.name.replace("_", " ")
+        return template.replace("{target}", "" if context.target is None else context.target.name)
 
     @classmethod
     def make_goal_marker(cls, context: TaskContext) -> Marker | None:
@@ -167,17 +177,13 @@ class Task(ABC):
         return None if cls.goal is Task.goal else BallMarker(BALL_RADIUS_M)
 
     @classmethod
-    def propose_start(
+    def propose_initial_state(
         cls, context: TaskContext, rng: np.random.Generator, joints: np.ndarray, pose: Any, spread: float
     ) -> InitialState | None:
         """Complete an initial state, or return None if the task cannot be done from it.
 
-        Args:
-            context: The task's world, in which the target has been placed.
-            rng: The source of any random choice.
-            joints: The arm's initial joint positions.
-            pose: The target's initial 4x4 pose, or None without a target.
-            spread: How far the target may have been moved, in meters. It grows as proposals fail.
+        `joints` are the arm's initial positions, and `pose` is where the target, if any, has been placed.
+        `spread` is how far it may have been moved, in meters, and grows as proposals fail.
         """
         world, opening = context.world, context.world.robot.model.gripper.max_opening
         world.robot.teleport(joints, opening)
@@ -187,8 +193,8 @@ class Task(ABC):
         return InitialState(joints, pose, pose[:3, 3], pose, opening)
 
     @classmethod
-    def move_start(cls, context: TaskContext, start: InitialState, pose: np.ndarray) -> InitialState:
-        """Return `start` with its target at `pose`, and its goal and approach shifted along, unchecked."""
+    def move_initial_state(cls, context: TaskContext, start: InitialState, pose: np.ndarray) -> InitialState:
+        """Return `start` with the target at `pose` and the goal and approach shifted, without any checks."""
         target = context.require_target()
         shift = target.bottom_center_at(pose) - target.bottom_center_at(start.scene_from_target)
         approach = make_pose(translation=shift) @ start.scene_from_approach
@@ -198,10 +204,10 @@ class Task(ABC):
         """Create the records that the episode keeps."""
 
     def on_physics_step(self, start: InitialState) -> None:  # noqa: B027
-        """Record what the success rule needs to know of the past."""
+        """Record any history that the success rule needs. This is called after each physics step."""
 
     def explain_shortcut(self, now: TaskState) -> str:
-        """Say why the goal state does not count, if it was reached in a way that the task rules out."""
+        """Explain why the goal state does not count, if it was reached in a way that the task forbids."""
         return ""
 
     def make_scripted_expert(self, context: TaskContext, start: InitialState) -> Expert | None:

@@ -1,1 +1,1 @@
-"""Trained policies: their folder, their network, and running them. Nothing here needs a scene or PyBullet."""
+"""The policies that `simbridge train` produces: their files, network and inference. None needs PyBullet."""

@@ -1,4 +1,4 @@
-"""A trained policy, and its folder: `policy.json` and `weights.safetensors`."""
+"""Load, run and save a trained policy, whose folder holds `policy.json` and `weights.safetensors`."""
 
 import json
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ from simbridge.policies.learned.spec import FORMAT_VERSION, SPEC_FILE, WEIGHTS_F
 
 
 class TrainedPolicy:
-    """Call it with an observation. It returns a chunk of actions, (horizon, values), to be played in turn."""
+    """A callable that maps an observation to an action chunk of shape (horizon, action_dim)."""
 
     def __init__(self, spec: TrainedPolicySpec, network: PolicyNetwork) -> None:
         self._spec, self._network = spec, network
@@ -29,59 +29,63 @@ class TrainedPolicy:
         self.action_space, self.control_rate = spec.action_space, spec.control_rate
 
     def __call__(self, observation: Mapping[str, Any]) -> np.ndarray:
-        seen = {name: self._checked(name, observation)[None] for name in self._spec.inputs}
+        batch = {name: self._check_input(name, observation)[None] for name in self._spec.inputs}
         device = self._network.move_mean.device
-        inputs = {
-            name: torch.from_numpy(rows).to(device)
-            for name, rows in encode_observations(self._spec, seen).items()
-        }
+        arrays = encode_observations(self._spec, batch)
+        inputs = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
         with torch.inference_mode():
-            moves = self._network.eval()(inputs).numpy(force=True)
-        return decode_actions(self._spec, seen, moves[:, : self._spec.played])[0]
+            outputs = self._network.eval()(inputs).numpy(force=True)
+        return decode_actions(self._spec, batch, outputs[:, : self._spec.played])[0]
 
-    def _checked(self, name: str, observation: Mapping[str, Any]) -> np.ndarray:
-        """Pictures and clouds may be of any size."""
+    def _check_input(self, name: str, observation: Mapping[str, Any]) -> np.ndarray:
+        """Validate one observation and return it as an array. Images and point clouds may be of any size."""
         if name not in observation:
-            raise InputError(
-                f"The observation has no {name!r}. This policy needs {', '.join(self.observations)}."
-            )
-        shape, kind = tuple(self._spec.inputs[name]), name.partition("_")[0]
-        value = (
-            np.asarray(observation[name])
-            if kind in ("rgb", "depth")
-            else check_finite_array(name, observation[name])
-        )
-        free = {"rgb": 2, "depth": 2, "points": 1}.get(kind, 0)
+            needed = ", ".join(self.observations)
+            raise InputError(f"The observation has no {name!r}. This policy needs {needed}.")
+        shape = tuple(self._spec.inputs[name])
+        kind = name.partition("_")[0]
+        is_image = kind in ("rgb", "depth")
+        value = np.asarray(observation[name]) if is_image else check_finite_array(name, observation[name])
+        free = {"rgb": 2, "depth": 2, "points": 1}.get(kind, 0)  # This many leading axes may differ in size.
         if value.ndim != len(shape) or value.shape[free:] != shape[free:] or not value.size:
             raise InputError(f"{name} has shape {value.shape}, and this policy was trained on {shape}.")
-        if kind in ("rgb", "depth") and (
-            value.dtype != np.uint8 if kind == "rgb" else value.dtype.kind != "f"
-        ):
-            wanted = "uint8 levels" if kind == "rgb" else "metres, as floats"
-            raise InputError(f"{name} holds {value.dtype}. Give {wanted}.")
+        if kind == "rgb" and value.dtype != np.uint8:
+            raise InputError(f"{name} holds {value.dtype}. Give uint8 levels.")
+        if kind == "depth" and value.dtype.kind != "f":
+            raise InputError(f"{name} holds {value.dtype}. Give metres, as floats.")
         if name == "tool_pose" and abs(np.linalg.norm(value[3:]) - 1) > 0.01:
-            raise InputError(
-                f"tool_pose is {value.round(3).tolist()}. Give x, y, z and a unit xyzw quaternion."
-            )
+            pose = value.round(3).tolist()
+            raise InputError(f"tool_pose is {pose}. Give x, y, z and a unit xyzw quaternion.")
         return value
 
 
 def load_policy(path: str | PathLike[str], device: str = "cpu") -> TrainedPolicy:
-    """Open a folder that `simbridge train` wrote. That runs no code from it. `device` is "cpu" or "cuda"."""
+    """Load a trained policy. No code from its folder is run.
+
+    Args:
+        path: A folder that `simbridge train` wrote.
+        device: "cpu" or "cuda".
+
+    Returns:
+        A callable that maps an observation to an action chunk of shape (horizon, action_dim).
+
+    Raises:
+        InputError: The folder is missing, damaged or from a newer release, or the device is unavailable.
+    """
     if not isinstance(path, str | PathLike):
         raise InputError(f"A policy cannot be opened from {path!r:.60}. Give the path of its folder.")
-    if device not in (usable := ["cpu", *["cuda"] * torch.cuda.is_available()]):
-        raise unknown_name_error("device", str(device), usable)
+    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    if device not in devices:
+        raise unknown_name_error("device", str(device), devices)
     folder = Path(path).expanduser()
     spec = _read_spec(folder / SPEC_FILE)
     try:
-        with torch.random.fork_rng([]):  # The caller's random numbers stay as they are.
+        with torch.random.fork_rng([]):  # Initializing the layers must not advance the caller's generator.
             network = PolicyNetwork(spec)
         network.load_state_dict(safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes()))
     except (OSError, SafetensorError, RuntimeError, ValueError, IndexError, KeyError) as error:
-        raise InputError(
-            f"{folder / WEIGHTS_FILE} is missing, damaged or another policy's. Copy the folder again."
-        ) from error
+        problem = "is missing, damaged or another policy's"
+        raise InputError(f"{folder / WEIGHTS_FILE} {problem}. Copy the folder again.") from error
     return TrainedPolicy(spec, network.to(device))
 
 
@@ -96,9 +100,8 @@ def _read_spec(path: Path) -> TrainedPolicySpec:
         stored = json.loads(path.read_bytes())
         version = stored["format_version"]
     except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. Give a folder that `simbridge train` wrote."
-        ) from error
+        advice = "Give a folder that `simbridge train` wrote."
+        raise InputError(f"Cannot read {path}: {error.strerror}. {advice}") from error
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged. Copy the folder again.") from error
     check_version(path, version, FORMAT_VERSION)

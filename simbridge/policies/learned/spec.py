@@ -10,7 +10,7 @@ from simbridge.robots.control_modes import ControlMode
 FORMAT_VERSION = 1
 SPEC_FILE, WEIGHTS_FILE = "policy.json", "weights.safetensors"
 
-# The axes in which the network sees and moves: the base's, the tool's, or level ones with x towards the goal.
+# The network works in the base's axes, the tool's, or horizontal ones with x from the target to the goal.
 Axes = Literal["base", "tool", "goal"]
 
 
@@ -24,15 +24,15 @@ class TrainedPolicySpec(Record):
     action_names: list[str] = Field(min_length=2)
     action_low: list[float]
     action_high: list[float]
-    chunk: PositiveInt = 1  # How many actions it predicts,
-    played: PositiveInt = 1  # and how many of them it returns.
+    chunk: PositiveInt = 1  # The number of actions that the network predicts.
+    played: PositiveInt = 1  # The number of those that the policy returns.
     axes: Axes = "base"
-    widths: list[PositiveInt]
-    bounding: Literal["none", "clip", "tanh"] = "none"  # Of the network's output, before it is scaled.
-    training: dict[str, Any] = Field(default_factory=dict)  # How it came about. Running it needs none.
+    widths: list[PositiveInt]  # The widths of the MLP's hidden layers.
+    bounding: Literal["none", "clip", "tanh"] = "none"  # This is applied to the output before scaling.
+    training: dict[str, Any] = Field(default_factory=dict)  # Provenance, which inference does not need.
 
     @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         ControlMode(self.action_space, self.control_rate)
         if not len(self.action_names) == len(self.action_low) == len(self.action_high):
             raise ValueError("the action's names and bounds differ in number")

@@ -112,7 +112,7 @@ def test_episodes_are_the_same_on_one_worker_on_two_and_on_a_cluster_that_loses_
         kill(cluster.second)
         trap.unlink()
         stderr = process.communicate()[1]
-    assert process.returncode == 0 and "lost with its node. Its share is run again" in stderr, stderr
+    assert process.returncode == 0 and "lost with its node. Its job is run again" in stderr, stderr
     assert scenes and len(scenes) == len(set(scenes))
     one, two, ray = ((home / name / "episodes.csv").read_text() for name in ("1", "2", "ray"))
     assert one == two == ray and one.count("crashed") == 2

@@ -64,7 +64,7 @@ def test_a_class_has_its_own_goal_progress_and_horizon(bare_scene, open_env):
     [
         ({}, "no rule for success"),
         ({"success": lambda *_: False, "seconds": "ten"}, "seconds is 'ten'"),
-        ({"success": lambda *_: False, "name": "lift"}, "like one of ours"),
+        ({"success": lambda *_: False, "name": "lift"}, "like a built-in task"),
         ({"success": lambda _, now: now.touching("robot", "mug")}, "Unknown body 'mug'.*table, box"),
         ({"success": lambda *_: False, "goal": lambda *_: (0, 0)}, r"shape \(2,\)"),
     ],

@@ -76,8 +76,8 @@ def test_an_object_that_is_still_held_is_not_placed(kitchen, open_env):
         ("stack", "bowl", "does not stay upright on top of bowl"),
         ("stack", "cube", "both the target and the destination"),
         ("pick_place", "bowel", "Did you mean 'bowl'"),
-        ("pick_place", "0,0,-1", "is no region"),
-        ("pick_place", "1,2,3,4", "is no region"),
+        ("pick_place", "0,0,-1", "is not a region"),
+        ("pick_place", "1,2,3,4", "is not a region"),
         ("pick_place", "5,5", "no start has room"),
     ],
 )
