@@ -18,7 +18,7 @@ def show_gpus(monkeypatch, *gpus):
 
 
 def test_workers_share_the_cores_and_take_turns_at_the_visible_gpus(monkeypatch):
-    monkeypatch.setattr("simbridge.parallel.resources.usable_cores", lambda: 8)
+    monkeypatch.setattr("simbridge.parallel.resources.count_usable_cores", lambda: 8)
     show_gpus(monkeypatch, "3", "5")
     shares = plan_local_workers(3, ROLLOUT_RESOURCES)
     assert [share["OMP_NUM_THREADS"] for share in shares] == ["2", "3", "3"]
