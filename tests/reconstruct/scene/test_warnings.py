@@ -76,6 +76,7 @@ def test_the_manual_lists_every_code():
         path.read_text() for name in ("reconstruct", "simbridge") for path in (ROOT / name).rglob("*.py")
     ]
     codes = set(re.findall(r'(?:BuildWarning|listing\.warn)\(\s*"(\w+)"', "".join(sources)))
+    codes |= set(re.findall(r'(?m)^\w+_WARNING = "(\w+)"$', "".join(sources)))
     codes |= {code for name, code in vars(warnings).items() if name.isupper()}
     section = (ROOT / "docs" / "scene-format.md").read_text().split("### Warnings")[1].split("###")[0]
     assert set(re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]*", section)))) == codes
