@@ -118,9 +118,8 @@ def is_up_to_date(config: BuildConfig) -> bool:
     if reason:
         logger.info("%s is built again, since %s.", config.out, reason)
         return False
-    if get_scratch_folder(
-        config.out.resolve()
-    ).exists():  # A run was killed before it could delete its stage cache.
+    # A run may have been killed before it could delete its stage cache.
+    if get_scratch_folder(config.out.resolve()).exists():
         with suppress(InputError), open_atomic_output(config.out, "scene") as claim:
             shutil.rmtree(claim.cache_folder / inputs.cache_key(), ignore_errors=True)
     return True
@@ -135,9 +134,8 @@ def _find_defect(config: BuildConfig, receipt: Receipt) -> str | None:
     """Return the reason, if there is one, to rebuild a scene whose inputs have not changed."""
     try:
         manifest = read_manifest(config.out)
-        if receipt.list_changed_files(
-            config.out
-        ):  # A change may be the user's work, which stays if the scene opens.
+        # A changed file may be the user's work, which stays if the scene still opens.
+        if receipt.list_changed_files(config.out):
             from simbridge.scene import load_scene
 
             load_scene(config.out, "cpu")

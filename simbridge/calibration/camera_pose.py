@@ -127,12 +127,10 @@ def _find_features(color: np.ndarray, depth: np.ndarray, intrinsics: np.ndarray)
     return detect_features(make_thumbnail(depth, intrinsics, color, None, WORKING_SIDE_PX))
 
 
-def _solve_pnp(
-    scene: Scene, image: CameraImage, features: Features, pose: np.ndarray
-) -> tuple[int, np.ndarray]:
+def _solve_pnp(scene: Scene, image: CameraImage, query: Features, pose: np.ndarray) -> tuple[int, np.ndarray]:
     """Match features with the render from `pose`, and return the RANSAC inlier count and the PnP pose."""
     view = _render_view(scene, image, pose)
-    pairs = match_descriptors(features, _find_features(view.rgb, view.depth, image.intrinsics))
+    pairs = match_descriptors(query, _find_features(view.rgb, view.depth, image.intrinsics))
     if len(pairs) < MIN_INLIERS:
         return 0, pose
     points = transform_points(pose, pairs[:, 3:])

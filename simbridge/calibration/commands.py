@@ -19,11 +19,11 @@ from reconstruct.scene.reader import MANIFEST_NAME
 from simbridge.calibration import camera_pose
 from simbridge.calibration.color_map import fit_color_map
 from simbridge.calibration.icp import RobotFit, score_pose
-from simbridge.calibration.joint_angles import Posture, read_postures
+from simbridge.calibration.joint_angles import Posture, PostureTable, read_postures
 from simbridge.calibration.lamp import fit_lamp
 from simbridge.calibration.robot_extraction import extract_scanned_robot
 from simbridge.calibration.robot_pose import RobotViews, localize_robot, read_robot_views, render_robot_views
-from simbridge.editing.concurrent_update import FitDependencies, select_robot_model, select_scan
+from simbridge.editing.draft import FitDependencies, select_robot_model, select_scan
 from simbridge.editing.robot import install_robot_in_draft
 from simbridge.placement import move_robot_entry, place_robot_and_cameras
 from simbridge.rendering.camera_placement import resize_camera
@@ -170,7 +170,7 @@ def _store_camera(dependencies: FitDependencies, camera: Camera) -> None:
         draft.update_manifest(cameras=list(cameras.values()))
 
 
-def _require_one_posture(postures: dict[int | None, Posture], what: str) -> Posture:
+def _require_one_posture(postures: PostureTable, what: str) -> Posture:
     if len(postures) > 1:
         raise InputError(f"{what} shows one posture, and --joints has {len(postures)}. Give that row alone.")
     return next(iter(postures.values()))

@@ -134,17 +134,15 @@ def pose_robot_meshes(tree: Urdf, postures: Sequence[Posture]) -> list[PosedRobo
     return robots
 
 
-def score_pose(
-    world_from_base: np.ndarray, groups: Sequence[PostureViews], points: int = FINE_POINTS
-) -> RobotFit:
+def score_pose(pose: np.ndarray, groups: Sequence[PostureViews], points: int = FINE_POINTS) -> RobotFit:
     """Compare the robot at a base pose with the depth images, using up to `points` surface points."""
     residuals, shown, contradicted, total = [], 0.0, 0, 1e-9
     for group in groups:
         model = group.robot.cloud.select(slice(points // len(groups)))
-        placed = transform_points(world_from_base, model.points)
+        placed = transform_points(pose, model.points)
         front, matched, behind = np.zeros((3, len(placed)), bool)
         for view in group.views:
-            eye = (invert(world_from_base) @ view.world_from_camera)[:3, 3]
+            eye = (invert(pose) @ view.world_from_camera)[:3, 3]
             facing = group.robot.measure_facing(eye, model)
             gaps, depths = measure_depth_gaps(placed, view)
             seen = facing > MIN_FACING_COSINE
@@ -159,7 +157,7 @@ def score_pose(
         total += front.sum()
     squares = np.concatenate(residuals) ** 2
     residual = float(np.sqrt(squares.mean())) if len(squares) else np.inf
-    return RobotFit(world_from_base, residual, float(shown / total), float(contradicted / total))
+    return RobotFit(pose, residual, float(shown / total), float(contradicted / total))
 
 
 def refine_with_icp(

@@ -16,10 +16,11 @@ logger = logging.getLogger(__name__)
 FRAME_COLUMNS = ("frame", "frame_id", "frame_index", "index", "view")
 IGNORED_COLUMNS = ("nan", "t", "time", "stamp", "timestamp")  # "nan" stands for an unnamed column.
 
-Posture = dict[str, float]
+Posture = dict[str, float]  # Joint positions by name.
+PostureTable = dict[int | None, Posture]
 
 
-def read_postures(given: str, tree: Urdf, degrees: bool = False) -> dict[int | None, Posture]:
+def read_postures(given: str, tree: Urdf, degrees: bool = False) -> PostureTable:
     """Return postures by frame number. Rows without a number get the keys None, -1, -2 and so on."""
     fields = given.replace(",", " ").split()
     inline = bool(fields) and np.isfinite([*map(parse_float, fields)]).all()
@@ -35,7 +36,7 @@ def read_postures(given: str, tree: Urdf, degrees: bool = False) -> dict[int | N
         raise InputError(f"{source} needs rows of {len(expected)} numbers, for: {', '.join(expected)}.")
     if missing := [name for name in tree.free_joints if name not in names]:
         logger.warning("%s does not give %s, which is taken to be 0.", source, ", ".join(missing))
-    postures: dict[int | None, Posture] = {}
+    postures: PostureTable = {}
     for row, line in enumerate(lines):
         values = dict(zip(names, map(parse_float, line), strict=True))
         frame = next((value for name, value in values.items() if name.lower() in FRAME_COLUMNS), np.nan)
@@ -47,9 +48,7 @@ def read_postures(given: str, tree: Urdf, degrees: bool = False) -> dict[int | N
     return postures
 
 
-def assign_postures_to_frames(
-    postures: dict[int | None, Posture], numbers: Sequence[int]
-) -> list[Posture | None]:
+def assign_postures_to_frames(postures: PostureTable, numbers: Sequence[int]) -> list[Posture | None]:
     """Return each frame's posture, or None if the table omits it. One unnumbered row serves all frames."""
     if None not in postures:
         assigned = [postures.get(number) for number in numbers]
@@ -57,9 +56,7 @@ def assign_postures_to_frames(
             raise InputError(f"--joints has none of the frames' numbers, {min(numbers)} to {max(numbers)}.")
         return assigned
     if len(postures) not in (1, len(numbers)):
-        raise InputError(
-            f"--joints has {len(postures)} rows for {len(numbers)} frames. Add a `frame` column."
-        )
+        raise InputError(f"--joints has {len(postures)} rows for {len(numbers)} frames. Add a frame column.")
     return [*postures.values()] * (len(numbers) // len(postures))
 
 
@@ -70,7 +67,6 @@ def _check_position(tree: Urdf, name: str, value: float, degrees: bool, source: 
     slack = MAX_LIMIT_EXCESS_RAD * (1 if rotates else joint.high - joint.low)
     if not joint.low - slack <= position <= joint.high + slack:
         advice = "Give radians, or add --degrees." if rotates else "Give metres."
-        raise InputError(
-            f"{source} has {name} at {value:g}, outside {joint.low:.3g} to {joint.high:.3g}. {advice}"
-        )
+        limits = f"{joint.low:.3g} to {joint.high:.3g}"
+        raise InputError(f"{source} has {name} at {value:g}, outside {limits}. {advice}")
     return float(position)

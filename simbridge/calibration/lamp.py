@@ -64,9 +64,8 @@ def fit_lamp(scene: Scene, source: RobotViews, scene_from_world: np.ndarray) -> 
         error = 0.0
         for points, brightness, scene_from_body in samples:
             hidden = lit.compute_occlusion(points, np.zeros(len(points), np.int32), scene_from_body)
-            error += lighting.fit_light_shares(
-                brightness, hidden, points[:, :2] - points[:, :2].mean(axis=0)
-            )[1]
+            centered = points[:, :2] - points[:, :2].mean(axis=0)
+            error += lighting.fit_light_shares(brightness, hidden, centered)[1]
         return error
 
     def objective(params: np.ndarray) -> float:
@@ -125,7 +124,6 @@ def _sample_support(
             light = (observed[rows] / rendered[rows]) ** 2
             light = light.clip(max=MAX_RELATIVE_BRIGHTNESS * np.quantile(light, 0.75))
             poses = tree.base_from_links(source.postures[row])
-            links = {
-                body.index: scene_from_base @ poses[body.link] for body in entities.of_kind(*ROBOT_KINDS)
-            }
+            robot_links = entities.of_kind(*ROBOT_KINDS)
+            links = {body.index: scene_from_base @ poses[body.link] for body in robot_links}
             yield _SupportSamples(points[rows] * (1, 1, 0), light, entities.poses(links)[casting])

@@ -20,17 +20,15 @@ PLANE_RADIUS_SPACINGS = 3.0
 MAX_COPLANAR_SHARE = 0.85  # A point with a larger share of coplanar neighbors lies on a plane.
 
 
-def match_point_pair_features(
-    model: OrientedPoints, scene: OrientedPoints, spacing: float
-) -> list[np.ndarray]:
-    """Return `scene_from_model` candidates, most voted first, for two clouds downsampled to `spacing`."""
-    scene = _remove_planes(scene, spacing)
+def match_point_pair_features(model: OrientedPoints, scene: OrientedPoints, voxel: float) -> list[np.ndarray]:
+    """Return `scene_from_model` candidates, most voted first, for two clouds downsampled to `voxel`."""
+    scene = _remove_planes(scene, voxel)
     rng = np.random.default_rng(0)
     if min(len(scene.points), len(model.points)) < 3:
         return []
     max_length = MAX_PAIR_LENGTH_SHARE * float(np.linalg.norm(np.ptp(model.points, axis=0)))
     model_rows = np.arange(len(model.points))
-    pairs = [_compute_pair_features(model, anchor, model_rows, spacing) for anchor in range(len(model_rows))]
+    pairs = [_compute_pair_features(model, anchor, model_rows, voxel) for anchor in range(len(model_rows))]
     keys, angles = (np.concatenate(column) for column in zip(*pairs, strict=True))
     order = np.argsort(keys, kind="stable")
     keys = keys[order]
@@ -40,7 +38,7 @@ def match_point_pair_features(
     candidates = []
     for anchor in rng.permutation(len(scene.points))[:MAX_REFERENCE_POINTS]:
         partners = rng.permutation(tree.query_ball_point(scene.points[anchor], max_length))[:MAX_PARTNERS]
-        scene_keys, scene_angles = _compute_pair_features(scene, anchor, partners, spacing)
+        scene_keys, scene_angles = _compute_pair_features(scene, anchor, partners, voxel)
         first = np.searchsorted(keys, scene_keys)
         counts = np.searchsorted(keys, scene_keys, "right") - first
         counts[counts > MAX_PAIRS_PER_FEATURE] = 0

@@ -63,9 +63,8 @@ def extract_scanned_robot(draft: Draft, robot: Robot, posture: Posture) -> Robot
 
     write_ply(path, _inpaint_under_base(select_splats(splats, ~is_robot), surface.data, base[2, 3], voxel))
     if collision := draft.manifest.background.collision:
-        draft.write_background_collision(
-            remove_faces_in_hulls(placed, read_triangles(draft.folder / collision), margin)
-        )
+        mesh = read_triangles(draft.folder / collision)
+        draft.write_background_collision(remove_faces_in_hulls(placed, mesh, margin))
     main, *shelves = draft.manifest.supports
     shelves = [shelf for shelf in shelves if not (surface.query(get_top_corners(shelf))[0] < margin).all()]
     draft.update_manifest(supports=[main, *shelves])

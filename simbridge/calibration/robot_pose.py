@@ -22,7 +22,7 @@ from reconstruct.tracking.tracker import ensure_poses
 from simbridge.calibration import icp
 from simbridge.calibration.camera_pose import CameraImage
 from simbridge.calibration.icp import EdgeImage, PostureViews, RobotFit, refine_with_icp, score_pose
-from simbridge.calibration.joint_angles import Posture, assign_postures_to_frames
+from simbridge.calibration.joint_angles import Posture, PostureTable, assign_postures_to_frames
 from simbridge.calibration.point_clouds import DepthImage, backproject_views
 from simbridge.calibration.point_pair_features import match_point_pair_features
 from simbridge.rendering.camera_placement import resize_camera
@@ -69,7 +69,7 @@ class RobotViews:
         return groups
 
 
-def read_robot_views(scan: Scan, postures: dict[int | None, Posture]) -> RobotViews:
+def read_robot_views(scan: Scan, postures: PostureTable) -> RobotViews:
     """Sample a scan's frames. Without poses, the camera is fixed if the arm moves, and otherwise tracked."""
     fixed = scan.poses is None and (len(postures) > 1 or len(scan) == 1)
     if not fixed:
@@ -82,9 +82,8 @@ def read_robot_views(scan: Scan, postures: dict[int | None, Posture]) -> RobotVi
     for row, frame in enumerate(scan[index] for index in frames):
         thumbnail = make_frame_thumbnail(frame, DEPTH_SIDE_PX)
         pose = np.eye(4) if frame.world_from_camera is None else frame.world_from_camera
-        views.append(
-            DepthImage(thumbnail.depth * (thumbnail.depth < MAX_DEPTH_M), thumbnail.intrinsics, pose)
-        )
+        depth = thumbnail.depth * (thumbnail.depth < MAX_DEPTH_M)
+        views.append(DepthImage(depth, thumbnail.intrinsics, pose))
         if frame.color is not None:
             image = CameraImage(scan.path, frame.color, frame.color_intrinsics).downscale()
             photos[row] = EdgeImage(image.color, image.intrinsics, pose)
@@ -136,9 +135,7 @@ def localize_robot(groups: Sequence[PostureViews]) -> RobotFit:
         )
     rivals = [fit.world_from_base for fit in fits[1:] if fit.score > AMBIGUOUS_SCORE_RATIO * best.score]
     if len(keep_distinct([best.world_from_base, *rivals], 2)) > 1:
-        raise InputError(
-            "The robot fits in two ways about equally well. Bend its arm, or add other postures."
-        )
+        raise InputError("Two base poses fit about equally well. Bend its arm, or add other postures.")
     return score_pose(icp.refine_with_edges(best, groups), groups)
 
 

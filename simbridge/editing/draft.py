@@ -1,17 +1,18 @@
-"""Change a scene atomically: edit a copy, finalize it, and then put it in the original's place."""
+"""Change a scene atomically by editing a copy, and detect changes that conflict with a running fit."""
 
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.warnings import UNSTABLE_OBJECT, BuildWarning
 from reconstruct.runtime.atomic_output import adopt_files, lock_output, open_atomic_output, read_receipt
+from reconstruct.runtime.hashing import hash_file
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Manifest, Robot, SceneObject
 from reconstruct.scene.previous import HAND_EDITS_KEY, REVISED_KEY, list_hand_edits
@@ -19,12 +20,15 @@ from reconstruct.scene.reader import list_scene_files, read_manifest
 from reconstruct.scene.triangles import Triangles, write_obj
 from reconstruct.scene.urdf import write_urdf
 from reconstruct.scene.writer import write_manifest
-from simbridge.placement import plan_placement
+from simbridge.placement import place_robot_and_cameras, plan_placement
 from simbridge.reports.scene_report import REPORT_NAME, write_scene_report
 from simbridge.scene import load_scene
 
 MAX_PLACED_OVERLAP_M = 0.005  # How deep a body that the user places may penetrate another.
 MAX_COPY_ATTEMPTS = 3
+
+# Returns the parts of a scene that a fit reads or replaces, keyed by their names in an error message.
+SelectParts = Callable[[Path, Manifest], Mapping[str, object]]
 
 
 class Draft:
@@ -200,3 +204,53 @@ def _list_scene_files(scene: Path, manifest: Manifest, for_replacing: bool) -> s
     if for_replacing and Path.cwd().resolve().is_relative_to(scene):
         raise InputError(f"{scene} is the current folder, and cannot be replaced. Run this from outside it.")
     return adopt_files(scene, "scene", [REPORT_NAME, *list_scene_files(scene, manifest)], for_replacing)
+
+
+@dataclass(frozen=True)
+class FitDependencies:
+    """The parts of a scene on which a fit depends, as they were when the fit began."""
+
+    folder: Path
+    select: SelectParts
+    parts: Mapping[str, object]
+
+    @classmethod
+    def record(cls, folder: Path, manifest: Manifest, select: SelectParts) -> Self:
+        """Record the selected parts of a manifest whose robot and cameras are already placed."""
+        return cls(folder, select, select(folder, manifest))
+
+    def check(self) -> None:
+        """Raise `InputError` if any of the parts has changed in the stored scene."""
+        self._compare(self.folder, place_robot_and_cameras(self.folder, read_manifest(self.folder)))
+
+    @contextmanager
+    def revise(self) -> Iterator[Draft]:
+        """Yield a draft of the current scene, with its other changes. Refuse if a recorded part changed."""
+        with report_if_slow("Storing and grading the scene"), revise_scene(self.folder) as draft:
+            draft.manifest = place_robot_and_cameras(draft.folder, draft.manifest)
+            self._compare(draft.folder, draft.manifest)
+            yield draft
+
+    def _compare(self, folder: Path, manifest: Manifest) -> None:
+        parts = self.select(folder, manifest)
+        changed = [name for name in self.parts if parts.get(name) != self.parts[name]]
+        if changed:
+            raise InputError(
+                f"Another command changed {' and '.join(changed)} in {self.folder} during the fit. "
+                "That change is kept, and the fit is not stored. Calibrate again."
+            )
+
+
+def select_robot_model(folder: Path, manifest: Manifest) -> dict[str, object]:
+    """Identify the robot's model by its name and file digests, since a new one may reuse the file names."""
+    robot = manifest.require_robot()
+    files = []
+    if robot.description is not None:
+        home = Path(robot.description).parent
+        files = [name for name in list_scene_files(folder, manifest) if Path(name).is_relative_to(home)]
+    return {"the robot": (robot.model, [hash_file(folder / name) for name in files])}
+
+
+def select_scan(manifest: Manifest) -> dict[str, object]:
+    """Return the values that define the scene frame, in which every fitted pose is expressed."""
+    return {"the scan": (manifest.scene_from_scan, manifest.built_from)}

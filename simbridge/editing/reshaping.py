@@ -67,9 +67,8 @@ def split_object(draft: Draft, split: Split) -> None:
     low, high = whole.bounds[:, axis]
     at = (low + high) / 2 if split.at is None else split.at
     if not low + MIN_PART_THICKNESS_M < at < high - MIN_PART_THICKNESS_M:
-        raise InputError(
-            f"{entry.name} spans {low:.3f} to {high:.3f} m along {split.axis}. Give `at` in that."
-        )
+        span = f"{low:.3f} to {high:.3f} m"
+        raise InputError(f"{entry.name} spans {span} along {split.axis}. Give `at` within that.")
     draft.remove(entry.name)
     beyond = splats.means.numpy()[:, axis] > at
     for name, mesh, side in zip(split.names, split_mesh(whole, axis, at), (~beyond, beyond), strict=True):
@@ -77,9 +76,8 @@ def split_object(draft: Draft, split: Split) -> None:
         floor = make_pose(None, (0, 0, mesh.bounds[0, 2]))
         pieces = decompose_convex(mesh.apply_transform(invert(floor)), FLAT_BASE_TOLERANCE_M)
         share = float(mesh.volume / whole.volume)
-        estimate = MassEstimate(
-            share * entry.mass.value, mass_properties.scale_mass_range(entry.mass.range, share)
-        )
+        mass_range = mass_properties.scale_mass_range(entry.mass.range, share)
+        estimate = MassEstimate(share * entry.mass.value, mass_range)
         body = make_rigid_body(mesh, pieces.hulls, entry.scene_from_object @ floor, estimate)
         body = replace(body, coarse=pieces.coarse, unseen=entry.unseen)
         half = write_new_object(draft, name, body, transform_splats(part, invert(floor)))
@@ -92,9 +90,8 @@ def write_new_object(draft: Draft, name: str, body: RigidBody, splats: Gaussians
     low = body.mesh.vertices.min(axis=0)
     high = body.mesh.vertices.max(axis=0)
     origin = np.array([*(low + high)[:2] / 2, low[2]])
-    mesh, *pieces = (
-        part._replace(vertices=part.vertices - origin) for part in (body.mesh, *body.convex_pieces)
-    )
+    shapes = (body.mesh, *body.convex_pieces)
+    mesh, *pieces = (shape._replace(vertices=shape.vertices - origin) for shape in shapes)
     body = replace(body, mesh=mesh, convex_pieces=pieces, center_of_mass=body.center_of_mass - origin)
     body = replace(body, scene_from_object=body.scene_from_object @ make_pose(None, origin))
     if body.coarse:

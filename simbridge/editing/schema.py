@@ -73,9 +73,7 @@ class Extract(ConfigModel):
         if self.box is None and self.shape is not None:
             raise ValueError("shape goes with a box")
         low, high = BOX_SIDE_RANGE_M
-        if self.box is not None and not all(
-            low <= abs(a - b) <= high for a, b in zip(*self.box, strict=True)
-        ):
+        if self.box and not all(low <= abs(a - b) <= high for a, b in zip(*self.box, strict=True)):
             raise ValueError(f"give two opposite corners of a box whose sides are {low} to {high} metres")
         return self
 

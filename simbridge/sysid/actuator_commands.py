@@ -12,7 +12,7 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Manifest, Motors, PhysicalValue
-from simbridge.editing.concurrent_update import FitDependencies, select_robot_model
+from simbridge.editing.draft import FitDependencies, select_robot_model
 from simbridge.randomization.parameters import DOMAIN_PARAMETERS, parse_parameter_key
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import load_robot_model
@@ -125,9 +125,8 @@ def format_actuator_fit(result: CalibrationResult) -> str:
     for key, estimate in result["values"].items():
         parameter, joint = parse_parameter_key(key)
         if joint not in result["idle_joints"]:
-            cell = (
-                "not reached" if estimate == {"value": 0, "uncertainty": None} else str(Estimate(**estimate))
-            )
+            is_unreached = estimate == {"value": 0, "uncertainty": None}
+            cell = "not reached" if is_unreached else str(Estimate(**estimate))
             if key in result["determined_together"]:
                 cell = cell.replace("?", "*")
             table[parameter.name][joint] = f"{cell} (kept)" if key in result["kept"] else cell

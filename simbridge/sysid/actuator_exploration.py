@@ -181,9 +181,8 @@ class _DesignObjective:
         stride = round(SEGMENT_S * rate) // 2
         loads = np.repeat(self._testbed.compute_gravity_torques(path[::stride]), stride, axis=0)[: len(path)]
         padded = np.pad(path, ((actuator_model.count_lead_steps(rate), 0), (0, 0), (0, 0)), "edge")
-        windows = actuator_model.MotionWindows(
-            rate, padded, loads, path[0], np.zeros_like(path[0]), PLANNING_SUBSTEPS
-        )
+        at_rest = np.zeros_like(path[0])
+        windows = actuator_model.MotionWindows(rate, padded, loads, path[0], at_rest, PLANNING_SUBSTEPS)
         variances = []
         for values in self._samples:
             slopes = actuator_model.compute_sensitivities(windows, values, self._deviations, 0.02)

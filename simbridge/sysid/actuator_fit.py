@@ -327,9 +327,8 @@ def _cut_windows(
     chosen = np.unique(np.linspace(0, len(pieces) - 1, MAX_WINDOWS).round().astype(int))
     paths, angles, speeds, logged = map(np.array, zip(*(pieces[i] for i in chosen), strict=True))
     paths, angles = (np.ascontiguousarray(array.swapaxes(0, 1)) for array in (paths, angles))
-    windows = actuator_model.MotionWindows(
-        rate, paths, testbed.compute_gravity_torques(angles), angles[0], speeds
-    )
+    loads = testbed.compute_gravity_torques(angles)
+    windows = actuator_model.MotionWindows(rate, paths, loads, angles[0], speeds)
     return windows, angles, logged / np.sqrt(CORRELATION_TIME_S * rate)
 
 

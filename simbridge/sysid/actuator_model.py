@@ -44,12 +44,10 @@ def compute_parameter_scales(max_load: np.ndarray) -> np.ndarray:
     return np.stack(scales, -1)
 
 
-def limit_command_speed(
-    commands: np.ndarray, first: np.ndarray, speeds: np.ndarray, rate: float
-) -> np.ndarray:
+def limit_command_speed(goals: np.ndarray, first: np.ndarray, speeds: np.ndarray, rate: float) -> np.ndarray:
     """Return a path that reaches each command one step later, slowed so that no joint exceeds its speed."""
     path = [first]
-    for command in commands[:-1]:
+    for command in goals[:-1]:
         change = command - path[-1]
         path.append(path[-1] + change / np.maximum(1, np.abs(change * rate / speeds).max(-1, keepdims=True)))
     return np.array(path)

@@ -15,8 +15,7 @@ from reconstruct.core.transforms import transform_points
 from reconstruct.runtime.hashing import hash_file
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Manifest, PhysicalValue, SceneObject, Support
-from simbridge.editing.concurrent_update import FitDependencies
-from simbridge.editing.draft import Draft
+from simbridge.editing.draft import Draft, FitDependencies
 from simbridge.randomization.ranges import find_object_support
 from simbridge.sim.world import World
 from simbridge.sysid import contact_exploration as planning

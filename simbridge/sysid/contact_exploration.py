@@ -153,9 +153,7 @@ def _compute_variances(information: np.ndarray, prior: np.ndarray) -> np.ndarray
     return np.asarray((1 / (information + 1 / (prior.var(0) + 1e-12))).mean(-2))
 
 
-def _measure_free_lanes(
-    world: World, entry: SceneObject, support: Support, directions: np.ndarray
-) -> np.ndarray:
+def _measure_free_lanes(world: World, entry: SceneObject, support: Support, axes: np.ndarray) -> np.ndarray:
     """Return how far the object can slide each way before it meets an edge, an obstacle or the robot."""
     index = world.manifest.objects.index(entry)
     stored = np.array(entry.scene_from_object)
@@ -174,6 +172,6 @@ def _measure_free_lanes(
         )
 
     steps = np.arange(0, MAX_LANE_M, LANE_STEP_M)
-    lanes = [next((s for s in steps if not is_free((s + LANE_STEP_M) * d)), MAX_LANE_M) for d in directions]
+    lanes = [next((s for s in steps if not is_free((s + LANE_STEP_M) * d)), MAX_LANE_M) for d in axes]
     world.place_object(index, stored)
     return np.array(lanes)

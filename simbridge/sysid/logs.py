@@ -110,10 +110,8 @@ class LogSamples:
                 places = [self.rows[index].place.rpartition(", ")[2] for index in sorted(indices)]
                 counts.append(f"{len(indices)} {reason} ({join_first(places, 3)})")
         if counts:
-            reasons = ", ".join(counts)
-            logger.warning(
-                "Skipped %d of the %d rows of %s: %s.", sum(~self.is_good), len(self.rows), log, reasons
-            )
+            summary = f"Skipped {sum(~self.is_good)} of the {len(self.rows)} rows of {log}"
+            logger.warning("%s: %s.", summary, ", ".join(counts))
 
 
 def _find_longest_increasing_subsequence(times: np.ndarray) -> np.ndarray:
@@ -300,9 +298,8 @@ def read_object_runs(path: Path) -> list[ObjectRun]:
         else:
             short.append(f"{name!r} ({rows[indices[0]].place})")
     if not runs:
-        raise InputError(
-            f"Every run has under {MIN_RUN_ROWS} rows: {join_first(short)}. Name each in a `run` column."
-        )
+        names = join_first(short)
+        raise InputError(f"Every run has under {MIN_RUN_ROWS} rows: {names}. Name each in a `run` column.")
     if short:
         logger.warning("Runs left out for having under %d good rows: %s.", MIN_RUN_ROWS, join_first(short))
     return runs
@@ -318,9 +315,7 @@ def _parse_run(first_row: Row, times: np.ndarray, positions: np.ndarray, xyzws: 
     if speed > MAX_OBJECT_SPEED_M_S:
         raise InputError(f"{first_row.place}: the object starts at {speed:.0f} m/s. Give metres and seconds.")
     if np.median(np.diff(times)) > 0.2:
-        raise InputError(
-            f"{first_row.place}: rows are over 0.2 s apart. Give t in seconds, at 30 Hz or more."
-        )
+        raise InputError(f"{first_row.place}: rows are over 0.2 s apart. Log at 30 Hz or more, in seconds.")
     rotations = Rotation.from_quat(xyzws)
     body_spin = read_vector("w{}_body", SPIN_UNITS)
     spin = read_vector("w{}", SPIN_UNITS) if body_spin is None else rotations[0].apply(body_spin)

@@ -29,21 +29,23 @@ SUPPORT_SNAP_VOXELS = 3.0  # A measured height this near a support is that suppo
 SHADOWLESS_LIGHT = Light(to_lamp=[0, 0, 1], lamp_radius=1, lamp_share=[0, 0, 0], sky_share=[1, 1, 1])
 
 
-def take_splats(draft: Draft, body: RigidBody, skin: SurfacePoints, on_objects: bool) -> Gaussians:
+def take_splats(draft: Draft, body: RigidBody, cloud: SurfacePoints, on_objects: bool) -> Gaussians:
     """Cut an object's splats and shadow out of the background, inpaint it, and return them in scene frame."""
     manifest, voxel = draft.manifest, draft.manifest.built_from.voxel_size_m
     path = draft.folder / manifest.background.splats
     casters = fit_shadow_casters(body.mesh.vertices) if manifest.light else []
     poses = np.array([np.eye(4), body.scene_from_object])
     shading = StaticShadows(manifest.light or SHADOWLESS_LIGHT, [[], casters], poses)
-    separated = reassign_stray_splats(separate_splats(read_ply(path), [skin], voxel, shading), [skin], voxel)
+    separated = reassign_stray_splats(
+        separate_splats(read_ply(path), [cloud], voxel, shading), [cloud], voxel
+    )
     # Do not inpaint under an object that stands on another: the patch would float when that one moves.
     kept = (separated.owners == 0) & ~(separated.inpainted & on_objects)
     write_ply(path, select_splats(separated.splats, kept))
     return select_splats(separated.splats, separated.owners == 1)
 
 
-def clear_collision(draft: Draft, body: RigidBody, skin: SurfacePoints) -> None:
+def clear_collision(draft: Draft, body: RigidBody, cloud: SurfacePoints) -> None:
     """Remove the faces of the background's collision mesh that belong to an object or would touch it."""
     background, voxel = draft.manifest.background, draft.manifest.built_from.voxel_size_m
     if background.collision is None:
@@ -54,22 +56,22 @@ def clear_collision(draft: Draft, body: RigidBody, skin: SurfacePoints) -> None:
     if len(faces):
         labels = label_components(faces, np.ones(len(vertices), bool))
         radius = FRAGMENT_RADIUS_VOXELS * voxel
-        distant = skin.signed_distances(vertices, radius) > radius
+        distant = cloud.signed_distances(vertices, radius) > radius
         faces = faces[np.isin(labels, labels[distant])[faces[:, 0]]]
     used, renumbered = np.unique(faces, return_inverse=True)
     draft.write_background_collision(Triangles(vertices[used], renumbered.reshape(-1, 3)))
 
 
-def drop_shelves_on(draft: Draft, skin: SurfacePoints) -> None:
+def drop_shelves_on(draft: Draft, cloud: SurfacePoints) -> None:
     """Remove the secondary supports that were really horizontal faces of the object."""
     reach = FRAGMENT_RADIUS_VOXELS * draft.manifest.built_from.voxel_size_m
-    footprint = shapely.multipoints(skin.points[:, :2]).convex_hull.buffer(reach)
+    footprint = shapely.multipoints(cloud.points[:, :2]).convex_hull.buffer(reach)
 
     def lies_on_object(shelf: Support) -> bool:
         corners = get_top_corners(shelf)
         within = shapely.contains_xy(footprint, corners[:, 0], corners[:, 1]).all()
-        top = skin.points[:, 2].max()
-        return bool(within and skin.base_height + reach / 2 < corners[0, 2] < top + reach / 2)
+        top = cloud.points[:, 2].max()
+        return bool(within and cloud.base_height + reach / 2 < corners[0, 2] < top + reach / 2)
 
     main, *shelves = draft.manifest.supports
     draft.update_manifest(supports=[main, *(shelf for shelf in shelves if not lies_on_object(shelf))])
@@ -81,9 +83,9 @@ def snap_to_support(draft: Draft, height: float, place: np.ndarray) -> float:
     return height if support is None else support.scene_from_support[2][3]
 
 
-def ensure_support(draft: Draft, skin: SurfacePoints) -> None:
+def ensure_support(draft: Draft, cloud: SurfacePoints) -> None:
     """Add a support under an object that hid the surface beneath it from the scan."""
-    foot = skin.project_underside()
+    foot = cloud.project_underside()
     supports = draft.manifest.supports
     if not len(foot) or find_support(draft, foot.mean(axis=0)) is not None:
         return
@@ -101,9 +103,9 @@ def ensure_support(draft: Draft, skin: SurfacePoints) -> None:
     draft.update_manifest(supports=[*supports, added])
 
 
-def widen_workspace(draft: Draft, skins: Sequence[SurfacePoints]) -> None:
+def widen_workspace(draft: Draft, clouds: Sequence[SurfacePoints]) -> None:
     workspace = draft.manifest.workspace
-    points = np.vstack([workspace.low, workspace.high, *(skin.points for skin in skins)])
+    points = np.vstack([workspace.low, workspace.high, *(cloud.points for cloud in clouds)])
     low = [*points.min(axis=0)[:2], workspace.low[2]]
     draft.update_manifest(workspace=Workspace(low=low, high=points.max(axis=0).tolist()))
 

@@ -89,7 +89,7 @@ def extract_object(
         bounds = _check_bounds(solids[request.name].to_scene_mesh().vertices, expected_bounds)
     except InputError as error:
         raise InputError(f"Cannot extract {request.name}: {error}") from error
-    _store_solids(draft, solids, list(sources.values()), target)
+    _save_solids(draft, solids, list(sources.values()), target)
     return bounds
 
 
@@ -137,9 +137,8 @@ def _locate_pixel(view: DepthView, pixel: list[int]) -> np.ndarray:
     if gaps.min(initial=np.inf) > MAX_DEPTH_GAP_PIXELS:
         raise InputError(f"the picture shows nothing at {pixel}. Point at the object itself.")
     x, y = known[gaps.argmin()]
-    point = transform_points(
-        view.world_from_camera, view.depth[y, x] * np.linalg.solve(view.intrinsics, (x, y, 1))
-    )
+    ray = np.linalg.solve(view.intrinsics, (x, y, 1))
+    point = transform_points(view.world_from_camera, view.depth[y, x] * ray)
     if point[2] < -MAX_DEPTH_BELOW_SUPPORT_M:
         raise InputError("that lies below the main support. Point at something on or above it.")
     return point
@@ -167,9 +166,7 @@ def _find_sources(draft: Draft, target: _Target) -> dict[int, SceneObject]:
     sources = {owner: target.rescan.entries[owner] for owner in owners if owner != BACKGROUND_OWNER}
     for entry in sources.values():
         if entry.kind != "rigid" or entry.name in draft.manifest.edits.added:
-            raise InputError(
-                f"that is {entry.name}, which was added and not scanned. Change its model instead."
-            )
+            raise InputError(f"that is {entry.name}, which was added, not scanned. Change its model instead.")
     return sources
 
 
@@ -249,29 +246,27 @@ def _check_bounds(points: np.ndarray, expected: Sequence[Sequence[float]] | None
     return bounds
 
 
-def _store_solids(
-    draft: Draft, solids: dict[str, Solid], sources: list[SceneObject], target: _Target
-) -> None:
+def _save_solids(draft: Draft, solids: dict[str, Solid], sources: list[SceneObject], target: _Target) -> None:
     """Replace the source objects with the solids, of which the first is the new object."""
     surface = target.rescan.surface
     voxel = draft.manifest.built_from.voxel_size_m
-    skins = [solid.to_surface_points() for solid in solids.values()]
+    clouds = [solid.to_surface_points() for solid in solids.values()]
     neighbors = [
         entry
         for entry in draft.entries.values()
-        if entry not in sources and entry.kind == "rigid" and _is_near(read_scene_mesh(draft, entry), skins)
+        if entry not in sources and entry.kind == "rigid" and _is_near(read_scene_mesh(draft, entry), clouds)
     ]
     bodies = _trim_overlaps(draft, [build_body_from_solid(solid) for solid in solids.values()], neighbors)
-    splats = _distribute_splats(draft, sources, skins)
+    splats = _distribute_splats(draft, sources, clouds)
     if not sources or BACKGROUND_OWNER in target.rescan.owners[target.selected]:
-        on_objects = next(iter(solids.values())).floor is None and skins[0].base_height > surface.margin
-        splats[0].append(background.take_splats(draft, bodies[0], skins[0], on_objects))
+        on_objects = next(iter(solids.values())).floor is None and clouds[0].base_height > surface.margin
+        splats[0].append(background.take_splats(draft, bodies[0], clouds[0], on_objects))
     else:
-        splats[0].append(make_lining(skins[0], concatenate(splats[0]), voxel))
-    for parts, skin in zip(splats[1:], skins[1:], strict=True):
-        parts.append(make_lining(skin, concatenate(parts), voxel))
-    background.drop_shelves_on(draft, skins[0])
-    background.widen_workspace(draft, skins)
+        splats[0].append(make_lining(clouds[0], concatenate(splats[0]), voxel))
+    for parts, cloud in zip(splats[1:], clouds[1:], strict=True):
+        parts.append(make_lining(cloud, concatenate(parts), voxel))
+    background.drop_shelves_on(draft, clouds[0])
+    background.widen_workspace(draft, clouds)
 
     earlier = {entry.name: entry for entry in sources}
     fixed = {name for name in earlier if draft.is_fixed(name)}
@@ -283,12 +278,12 @@ def _store_solids(
         draft.remove(name)
     draft.add_warnings(*warnings)
     draft.record_edits(gone=[name for name in draft.manifest.edits.gone if name not in solids])
-    for name, body, skin, parts, volume in zip(solids, bodies, skins, splats, volumes, strict=True):
-        background.clear_collision(draft, body, skin)
+    for name, body, cloud, parts, volume in zip(solids, bodies, clouds, splats, volumes, strict=True):
+        background.clear_collision(draft, body, cloud)
         if solids[name].floor is not None:
-            background.ensure_support(draft, skin)
+            background.ensure_support(draft, cloud)
         # The renders show the guessed sides of a source as if they had been measured.
-        measured = measure_unseen_part(skin, target.rescan.views, surface.tolerance)
+        measured = measure_unseen_part(cloud, target.rescan.views, surface.tolerance)
         unseen = max(filter(None, [measured, *(source.unseen for source in sources)]), key=lambda x: x.share)
         local = transform_splats(concatenate(parts), invert(body.scene_from_object))
         entry = write_new_object(draft, name, replace(body, unseen=unseen), local)
@@ -319,22 +314,22 @@ def _trim_overlaps(draft: Draft, bodies: list[RigidBody], neighbors: list[SceneO
 
 
 def _distribute_splats(
-    draft: Draft, sources: list[SceneObject], skins: list[SurfacePoints]
+    draft: Draft, sources: list[SceneObject], clouds: list[SurfacePoints]
 ) -> list[list[Gaussians]]:
     """Assign each splat of the sources to the nearest new surface. Drop those that now lie in empty space."""
     voxel = draft.manifest.built_from.voxel_size_m
-    shares: list[list[Gaussians]] = [[] for _ in skins]
+    shares: list[list[Gaussians]] = [[] for _ in clouds]
     for entry in sources:
         splats = transform_splats(read_ply(draft.folder / entry.splats), np.array(entry.scene_from_object))
         means = splats.means.numpy()
         before = Raycaster([read_scene_mesh(draft, entry)]).signed_distances(means)
-        distances = np.array([skin.signed_distances(means, COLUMN_REACH_VOXELS * voxel) for skin in skins])
+        distances = np.array([cloud.signed_distances(means, COLUMN_REACH_VOXELS * voxel) for cloud in clouds])
         kept = distances.min(axis=0) < before.clip(0) + remainders.SURFACE_SLACK_VOXELS * voxel
         for number, share in enumerate(shares):
             share.append(select_splats(splats, kept & (distances.argmin(axis=0) == number)))
     return shares
 
 
-def _is_near(mesh: Triangles, skins: list[SurfacePoints]) -> bool:
+def _is_near(mesh: Triangles, clouds: list[SurfacePoints]) -> bool:
     low, high = mesh.vertices.min(axis=0) - NEIGHBOR_GAP_M, mesh.vertices.max(axis=0) + NEIGHBOR_GAP_M
-    return any(((skin.points > low) & (skin.points < high)).all(axis=1).any() for skin in skins)
+    return any(((cloud.points > low) & (cloud.points < high)).all(axis=1).any() for cloud in clouds)

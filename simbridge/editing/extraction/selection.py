@@ -158,27 +158,25 @@ def _rank_hypotheses(
     yield from scored
 
 
-def _clean_selection(
-    surface: SceneSurface, selected: np.ndarray, eligible: np.ndarray, seed: int
-) -> np.ndarray:
+def _clean_selection(surface: SceneSurface, mask: np.ndarray, eligible: np.ndarray, seed: int) -> np.ndarray:
     """Drop a selection's small detached pieces, and add the thin rim and small islands that it leaves."""
     faces = surface.mesh.faces
-    if not selected.any():
-        return selected
-    pieces = label_components(faces, selected)
+    if not mask.any():
+        return mask
+    pieces = label_components(faces, mask)
     sizes = np.bincount(pieces + 1)[pieces + 1]
-    selected = selected & ((sizes > MAX_SLIVER_SHARE * selected.sum()) | (pieces == pieces[seed]))
-    if not selected.any():
-        return selected
+    mask = mask & ((sizes > MAX_SLIVER_SHARE * mask.sum()) | (pieces == pieces[seed]))
+    if not mask.any():
+        return mask
     # Depth bleeds beyond a mask. A morphological opening of the rest tells that rim from a neighbor.
     vertices, reach = surface.vertices, RIM_VOXELS * surface.voxel
-    rest = np.flatnonzero(eligible & ~selected)
-    in_rim = KDTree(vertices[selected]).query(vertices[rest])[0] < reach
+    rest = np.flatnonzero(eligible & ~mask)
+    in_rim = KDTree(vertices[mask]).query(vertices[rest])[0] < reach
     rim = rest[in_rim]
-    selected[rim[KDTree(vertices[rest[~in_rim]]).query(vertices[rim])[0] > reach]] = True
-    islands = label_components(faces, eligible & ~selected)
-    touching = np.isin(islands, islands[faces[selected[faces].any(axis=1)]]) & (islands >= 0)
-    return selected | (touching & (np.bincount(islands + 1)[islands + 1] < MAX_SLIVER_SHARE * selected.sum()))
+    mask[rim[KDTree(vertices[rest[~in_rim]]).query(vertices[rim])[0] > reach]] = True
+    islands = label_components(faces, eligible & ~mask)
+    touching = np.isin(islands, islands[faces[mask[faces].any(axis=1)]]) & (islands >= 0)
+    return mask | (touching & (np.bincount(islands + 1)[islands + 1] < MAX_SLIVER_SHARE * mask.sum()))
 
 
 def _could_be_object(rescan: Rescan, selected: np.ndarray) -> bool:
