@@ -94,7 +94,7 @@ class CudaBackend:
         static = static_layer.lists
         moving, spare = self._make_sorted_lists(projection, static)
         lengths, touched = moving.lengths.new_zeros(2, len(moving.lengths))
-        merging = (*moving[:3], len(static.ends), *static[:3], lengths, spare, touched)
+        merging: tuple[Any, ...] = (*moving[:3], len(static.ends), *static[:3], lengths, spare, touched)
         self._launch("merge_backdrop", len(lengths), merging)
         cached_images = (static_layer.rgb, static_layer.depth)
         reused = (1, touched, static.footprints.shape[1], static.footprints, *cached_images)

@@ -55,7 +55,7 @@ def test_tracing_a_batch_near_the_mark_equals_tracing_every_pixel_of_each_view(m
     batch = painted(marker, walls(0.4, count=len(poses)), poses)
     assert 10 < batch.rgb.any(axis=(1, 2, 3)).sum() < len(poses)
     monkeypatch.setattr(
-        Marker, "_covered", lambda self, side, ahead, lines, focal: np.ones((1, len(lines)), bool)
+        Marker, "_find_covered_lines", lambda self, side, ahead, lines, focal: np.ones((1, len(lines)), bool)
     )
     for index, pose in enumerate(poses):
         alone = painted(marker, walls(0.4), pose)[0]

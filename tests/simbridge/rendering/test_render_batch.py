@@ -9,7 +9,7 @@ import torch
 from cuda_kernels.batch_renderer import BatchRenderer
 from reconstruct.core.pinhole import make_centered_intrinsics
 from reconstruct.core.transforms import look_at, make_pose, rotation_about_z, transform_points
-from reconstruct.scene.manifest import Manifest, SceneObject
+from reconstruct.scene.manifest import Background, Manifest, SceneObject
 from reconstruct.scene.splat_operations import make_disc_splats
 from simbridge import InputError
 from simbridge.rendering.images import Supersampler, View, back_project_batch, subsample_points
@@ -38,14 +38,16 @@ def scene(request, tmp_path):
     device = torch.device(request.param)
     objects = [
         SceneObject.model_construct(
-            name=name, scene_from_object=make_pose(translation=(-0.1, y, 0.02)).tolist()
+            name=name, splats="", scene_from_object=make_pose(translation=(-0.1, y, 0.02)).tolist()
         )
         for name, y in [("tile", 0.0), ("lid", 0.1)]
     ]
     splats = SplatBodies.from_parts(
         [plate(0.4, 3000), plate(0.03, 200), plate(0.05, 300)], (0.2, 0.3, 0.4), device
     )
-    return Scene(tmp_path, Manifest.model_construct(objects=objects), device, splats)
+    background = Background.model_construct(splats="")
+    manifest = Manifest.model_construct(background=background, objects=objects, supports=[])
+    return Scene(tmp_path, manifest, device, splats)
 
 
 def assert_same(view, other):
