@@ -10,7 +10,7 @@ from simbridge.policies import ScriptedExpert
 
 
 class Bulldozer:
-    """Drives its closed fingers through the target towards the goal, and never looks again."""
+    """An open-loop policy that pushes the target to the goal with the gripper closed."""
 
     observations = ("state",)
 
@@ -21,7 +21,7 @@ class Bulldozer:
         behind, end = target - 0.09 * forward, goal - 0.04 * forward
         behind[2] = end[2] = goal[2] + 0.015
         corners = np.array([tool, (*behind[:2], tool[2]), behind, end])
-        # A chunk of actions: 40 steps along each leg, where 1 means 3 cm, then time to hold still.
+        # The action chunk takes 40 steps per path segment, and then holds still. An action of 1 moves 3 cm.
         moves = np.repeat(np.diff(corners, axis=0) / (40 * 0.03), 40, axis=0)
         chunk = np.tile([0.0, 0, 0, 0, 0, 0, 1], (150, 1))
         chunk[: len(moves), :3] = moves
@@ -40,7 +40,7 @@ def main(folder: str, episodes: str = "20") -> None:
             "random": "random",
         },
         episodes=int(episodes),
-        horizon=10,  # Seconds. All four are quick, so the default would only make their failures slow.
+        horizon=10,  # In seconds. These policies finish quickly, so a longer horizon only delays failures.
     )
     print(results)
 
