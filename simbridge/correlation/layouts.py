@@ -27,7 +27,7 @@ from simbridge.tables.rows import BLANK_WORDS, OUTCOMES, Row, join_first, to_col
 BARE_VALUE = "value"
 UNNAMED_TASK = "task"
 NUMBER_COLUMNS = (*RESULT_COLUMNS, *PROGRESS_COLUMNS, "trials", "failures", BARE_VALUE)
-# In a table with a column for each policy or task, these are neither.
+# In a table with a column per policy or task, these headings name neither a policy nor a task.
 NON_RESULT_COLUMN = re.compile(
     r"rank|id|no\.?|index|unnamed_[0-9]+|date|day|time|year|operator|(.*_)?(std|sd|sem|ci)"
 )
@@ -40,9 +40,7 @@ TRIAL_HEADING = re.compile(r"(?:(trial|episode|ep|run|rollout|attempt)|t)?_?([0-
 PLAIN_COUNT = re.compile(r"[0-9]+([.,][0-9]+)?")
 # Such as "lift (n=20)", "successes (out of 20)" or "progress (/5)".
 COUNT_SUFFIX = re.compile(
-    r"(.+?) ?[(\[](?:n ?= ?(?P<trials>[0-9]{1,6})|"
-    r"(?:/|(?:out )?of) ?(?P<out_of>[0-9]{1,6}))[)\]]",
-    re.I,
+    r"(.+?) ?[(\[](?:n ?= ?(?P<trials>[0-9]{1,6})|(?:/|(?:out )?of) ?(?P<out_of>[0-9]{1,6}))[)\]]", re.I
 )
 
 # Maps what a group of columns stands for, such as (("domain", "sim"),), to its columns by standard name.
@@ -97,7 +95,7 @@ def _guess_names(rows: Sequence[Row], column: str, stem: str, known: Mapping[str
         return dict.fromkeys(sheets, known[stem.casefold()])
     if len(known) == 1 or (column == "task" and not known):
         return dict.fromkeys(sheets, next(iter(known.values()), UNNAMED_TASK))
-    others = f" The other results are for {join_first(list(map(repr, known.values())))}." if known else ""
+    others = f" The other results are for {join_first(map(repr, known.values()))}." if known else ""
     raise InputError(
         f"{_describe_columns(rows[0])}, and none names the {column}.{others} Add a {column} column."
     )
@@ -122,7 +120,7 @@ def _reshape(rows: Sequence[Row]) -> Iterator[Row]:
     shared = {name: column for column, name in renamed.items() if column not in unread}
     is_wide = any(name != "domain" for key in groups for name, _ in key)
     if is_wide and shared.get("trials") == "total":
-        del shared["trials"]  # Beside a column for each policy, task or trial, it is their sum.
+        del shared["trials"]  # In a wide table, `total` sums the other columns.
     if not groups:
         yield from (_apply_counts(_select_columns(row, shared, {}), shared, suffixes) for row in rows)
         return
@@ -142,27 +140,23 @@ def _reshape(rows: Sequence[Row]) -> Iterator[Row]:
 
 
 def _strip_count_suffixes(rows: Sequence[Row]) -> tuple[Sequence[Row], dict[str, re.Match[str]]]:
-    """Return the rows with "(n=20)" and its like taken off their headings, and those suffixes by column."""
+    """Remove suffixes such as "(n=20)" from the headings. Return the rows, and the suffixes by column."""
     old = rows[0].headings
     matches = {column: match for column in old if (match := COUNT_SUFFIX.fullmatch(old[column]))}
     names = {column: to_column_name(matches[column][1]) if column in matches else column for column in old}
     if not matches or len(set(names.values())) < len(names):
         return rows, {}
     headings = {names[column]: matches[column][1] if column in matches else old[column] for column in old}
-    stripped = [
-        replace(
-            row,
-            cells={names[column]: cell for column, cell in row.cells.items()},
-            percentages=tuple(names[column] for column in row.percentages),
-            headings=headings,
-        )
-        for row in rows
-    ]
+    stripped = []
+    for row in rows:
+        cells = {names[column]: cell for column, cell in row.cells.items()}
+        percentages = tuple(names[column] for column in row.percentages)
+        stripped.append(replace(row, cells=cells, percentages=percentages, headings=headings))
     return stripped, {names[column]: match for column, match in matches.items()}
 
 
 def _apply_counts(row: Row, columns: Mapping[str, str], suffixes: Mapping[str, re.Match[str]]) -> Row:
-    """Give a row the counts that stood in the headings of its results."""
+    """Add the trial counts from the headings' suffixes to a row."""
     for name, column in columns.items() if suffixes else ():
         suffix = suffixes.get(column)
         if suffix is None or not (is_measure(name) or name == BARE_VALUE):

@@ -195,7 +195,7 @@ def _describe_no_match(rates: Mapping[RateKey, Rate]) -> str:
     sides = []
     for side in OTHER_SIDE:
         keys = [key for key in rates if key.domain == side]
-        names = join_first([f"{key.policy!r} on {key.task!r}" for key in keys], most=3)
+        names = join_first([f"{key.policy!r} on {key.task!r}" for key in keys], 3)
         results = f"{names} (from {rates[keys[0]].place})" if keys else "no results"
         sides.append(f"{side} has {results}")
     return (

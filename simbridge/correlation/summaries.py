@@ -16,8 +16,8 @@ from simbridge.tables.rows import Row, join_first
 
 FRACTION = re.compile(r"([0-9]{1,12}) ?(?:/|of|out of) ?([0-9]{1,12})", re.IGNORECASE)
 
-# A written rate this near to its counts is used as it stands, since published figures are computed from
-# the rates as printed. A coarser one would make false ties, so the counts replace it.
+# A written rate within this distance of its counts is used as written, because published metrics are computed
+# from printed rates. A more coarsely rounded rate would create false ties, so its counts replace it.
 RATE_TOLERANCE = 0.0005
 
 
@@ -51,9 +51,7 @@ def read_progress(row: Row) -> tuple[float, int | None]:
     trials = _read_count(row, "trials", at_least=1) if row["trials"] else None
     if match := FRACTION.fullmatch(row[column]):
         if not int(match[1]) <= int(match[2]) > 0:
-            raise row.make_error(
-                column, "Write the stages that were reached, out of all stages, such as 3/5."
-            )
+            raise row.make_error(column, "Write the stages reached out of all stages, such as 3/5.")
         return int(match[1]) / int(match[2]), trials
     return float(_read_rate(row, column)), trials
 
@@ -71,7 +69,7 @@ def check_written_rates(rows: Sequence[Row]) -> Iterator[str]:
 def refuse_split_decimals(rows: Sequence[Row]) -> None:
     """Refuse a rate such as 0,7 whose unquoted comma has put its decimals in the next column.
 
-    Digits are out of place among remarks. Elsewhere they are suspect only if no share has any decimals.
+    Digits under remarks are always suspect. Under other columns, they are only if every rate is 0 or 1.
     """
     rows = [row for row in rows if row.separator == "," and not row["successes"] and _list_rate_columns(row)]
     all_whole = all(row["success_rate"] in ("", "0", "1") for row in rows)
@@ -150,9 +148,7 @@ def _read_counts(row: Row) -> tuple[int | None, int | None]:
     for column in RESULT_COLUMNS:
         if match := FRACTION.fullmatch(row[column]):
             if successes not in (None, int(match[1])) or trials not in (None, int(match[2])):
-                raise row.make_error(
-                    column, "That is not what the row's other counts say. Correct one of them."
-                )
+                raise row.make_error(column, "That contradicts the row's other counts. Correct one of them.")
             source, successes, trials = column, int(match[1]), int(match[2])
     if trials == 0:
         raise row.make_error(source, "There must be at least one trial.")

@@ -22,7 +22,7 @@ TOTAL_LABEL = re.compile(
     + _SCOPE
     + _SPREAD
 )
-# A policy may well have one of these names, so its numbers decide.
+# A policy may have one of these names, so the row's numbers decide whether it is an average.
 AVERAGE_LABEL = re.compile(
     r"((overall|total|weighted|task|policy)_)?(all|combined|pooled|mean|average|avg\.?|median|mittelwert|moyenne|平均)"
     + _SCOPE
@@ -31,7 +31,7 @@ AVERAGE_LABEL = re.compile(
 SUBTOTAL_LABEL = re.compile(r"(?:sub_?)?total_(.+)|(.+?)_(?:sub_?)?total")  # Pivot tables write "lift Total".
 MAX_ROUNDING_ERROR = 0.011
 
-# Gives a row's value and its number of trials, if it has one.
+# Returns a row's value and its number of trials, if it has one.
 ReadValue = Callable[[Row], tuple[float, int | None]]
 
 
@@ -64,11 +64,11 @@ def find_total_labels(rows: Sequence[Row]) -> dict[int, list[str]]:
 
 def drop_totals(rows: Sequence[Row], read_value: ReadValue, warnings: list[str]) -> list[Row]:
     """Return one table's rows without totals and averages. A total with no rows to sum up is kept."""
-    labelled = find_total_labels(rows)
-    others = [row for index, row in enumerate(rows) if index not in labelled]
+    labeled = find_total_labels(rows)
+    others = [row for index, row in enumerate(rows) if index not in labeled]
     indexes: dict[tuple[str, ...], dict[tuple[str, ...], list[Row]]] = {}
     dropped, kept = {}, []
-    for index, columns in labelled.items():
+    for index, columns in labeled.items():
         row = rows[index]
         fixed = tuple(column for column in GROUP_COLUMNS if row[column] and column not in columns)
         if fixed not in indexes:
@@ -87,9 +87,7 @@ def drop_totals(rows: Sequence[Row], read_value: ReadValue, warnings: list[str])
         else:
             dropped[index] = f"{row[columns[0]]!r} ({row.place})"
     if dropped:
-        warnings.append(
-            f"Left out as totals or averages of other rows: {join_first(list(dropped.values()))}."
-        )
+        warnings.append(f"Left out as totals or averages of other rows: {join_first(dropped.values())}.")
     if kept:
         warnings.append(f"Read as a policy, since it is not the average of the others: {join_first(kept)}.")
     return [row for index, row in enumerate(rows) if index not in dropped]

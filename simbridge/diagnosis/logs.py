@@ -147,7 +147,7 @@ def _select_objects(rows: list[Row], setting: EnvSpec, notes: list[str]) -> list
         logged = {row[column].casefold(): row[column] for row in rows if row[column]}
         if (name or "").casefold() not in logged and logged.keys() & objects:
             raise InputError(
-                f"{rows[0].place}: the log's {column} is {join_first(list(logged.values()))}, and the "
+                f"{rows[0].place}: the log's {column} is {join_first(logged.values())}, and the "
                 f"simulated one is {name or 'none'}. Give the log's as --{column}."
             )
         rows = _select_by_name(rows, column, name, notes)
@@ -197,7 +197,7 @@ def _drop_rows(rows: Sequence[Row], unwanted: Sequence[bool], reason: str, notes
 def _select_by_name(rows: list[Row], column: str, name: str | None, notes: list[str]) -> list[Row]:
     """Keep the rows whose `column` is `name`. A log with a single other name is assumed to mean the same."""
     names = {row[column].casefold(): row[column] for row in rows if row[column]}
-    listed = join_first(list(map(repr, names.values())))
+    listed = join_first(map(repr, names.values()))
     if name is not None and name.casefold() in names and len(names) > 1:
         unnamed = [not row[column] for row in rows]
         rows = _drop_rows(rows, unnamed, f"naming no {column}, in a log of several", notes)

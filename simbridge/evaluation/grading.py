@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,11 +15,13 @@ from reconstruct.physics.settling import measure_drifts
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Manifest, SceneObject, Support
 from simbridge.placement import find_unreachable_objects, place_robot_and_cameras
-from simbridge.rollout.env_spec import EnvSpec
-from simbridge.rollout.episode import SceneTask
 from simbridge.sim.world import World
 from simbridge.tasks.setup import set_up_task
 from simbridge.tasks.task import Task
+
+if TYPE_CHECKING:  # `simbridge grade` does not load PyTorch.
+    from simbridge.rollout.env_spec import EnvSpec
+    from simbridge.rollout.episode import SceneTask
 
 logger = logging.getLogger(__name__)
 
@@ -181,7 +184,7 @@ def _join_with_and(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def grade_scenes(settings: Mapping[SceneTask, EnvSpec]) -> dict[str, Grade]:
+def grade_scenes(settings: Mapping["SceneTask", "EnvSpec"]) -> dict[str, Grade]:
     """Grade each scene as `simbridge grade` does, and warn about the poor ones."""
     configs = {place.scene: setting.config for place, setting in settings.items()}
     with report_if_slow("Grading scenes") as activity:

@@ -139,8 +139,10 @@ def to_column_name(heading: str) -> str:
     return re.sub(r"[\s_()\[\]#*:-]+", "_", words).strip("_")
 
 
-def join_first(names: Sequence[str], most: int = 5) -> str:
-    return "; ".join(names[:most]) + (f"; and {len(names) - most} more" if len(names) > most else "")
+def join_first(names: Iterable[str], limit: int = 5) -> str:
+    """Join the first `limit` names for a message, and say how many more there are."""
+    names = list(names)
+    return "; ".join(names[:limit]) + (f"; and {len(names) - limit} more" if len(names) > limit else "")
 
 
 def _read_grids(table: Table, layout: TableLayout, label: str, skipped: SkippedSheets) -> list[Grid]:

@@ -203,7 +203,7 @@ def test_rows_that_are_left_out_are_named():
         ("policy,task,successes,trials,success_rate\nact,lift,7,10,0.2\n", "not 7 of 10"),
         ("policy,task,episode,success\nact,lift,0,1\nact,lift,0,0\n", "line 3 is the same trial"),
         ("policy,task,success_rate (%)\nact,lift,0.7\n", "a share or a percentage"),
-        ("policy,task,successes,trials\nact,lift,7/10,20\n", "not what the row's other counts say"),
+        ("policy,task,successes,trials\nact,lift,7/10,20\n", "contradicts the row's other counts"),
         ("policy,task,success\nact,lift,11/10\n", "cannot exceed"),
         ('[{"policy": "act", ', "not valid JSON"),
         (b"PK\x03\x04 and no more", "not an XLSX workbook"),
