@@ -130,11 +130,13 @@ def diagnose(
 
         stack.callback(evaluator.close)
         analyzer = SensitivityAnalyzer(evaluator, episodes, seed)
-        place = analyzer.place
+        scene_task = analyzer.scene_task
         log = None
         if real is not None:
-            log = read_real_log(real, name, place.task, analyzer.ranges, place.scene, analyzer.setting)
-        diagnosis = diagnose_policy(analyzer, f"{name} on {place.task} in {place.scene}", log)
+            log = read_real_log(
+                real, name, scene_task.task, analyzer.ranges, scene_task.scene, analyzer.env_spec
+            )
+        diagnosis = diagnose_policy(analyzer, f"{name} on {scene_task.describe()}", log)
         (folder / "diagnosis.json").write_text(json.dumps(diagnosis.to_dict(), indent=2) + "\n")
         write_report(diagnosis, folder)
     logger.info("Wrote report.html and diagnosis.json to %s", out)

@@ -146,7 +146,7 @@ def write_demo_page(
         colors={entry.name: get_object_color(index) for index, entry in enumerate(scene.manifest.objects)},
         comparison=comparison,
         tilt_degrees=np.degrees(comparison.tilt),
-        setting=env_spec,
+        env_spec=env_spec,
         true_names={match.found.name: match.true.name for match in comparison.matches if match.found},
         rows=rows,
         board=results.boards()[0],

@@ -58,11 +58,12 @@ class Diagnosis:
             "warnings": self.warnings(),
         }
 
-    def describe_grade(self) -> str:
+    def describe_grades(self) -> str:
         return describe_grades(self.grades)
 
     def warnings(self) -> list[str]:
-        sensitivity, warnings = self.sensitivity, list(self.log.notes if self.log else ())
+        sensitivity = self.sensitivity
+        warnings = list(self.log.notes if self.log else ())
         if errors := [error for _, sample in self.with_errors() for error in sample.errors]:
             warnings.append(
                 f"The policy itself broke down in {len(errors)} episodes, which count as failures. "
@@ -112,7 +113,7 @@ class Diagnosis:
     def __repr__(self) -> str:
         baseline = self.sensitivity.baseline
         lines = [f"{self.title}: {baseline.successes}/{len(baseline.episodes)} as stored"]
-        lines.append(self.describe_grade())
+        lines.append(self.describe_grades())
         lines += _format_table("source", self.sensitivity.sources)
         lines += _format_table("fault", [fault for fault in self.sensitivity.faults if fault.loss > 0])
         if broken := self.with_errors():
@@ -126,7 +127,7 @@ class Diagnosis:
 
 
 def diagnose(analyzer: SensitivityAnalyzer, title: str, log: RealLog | None) -> Diagnosis:
-    grades = grade_scenes({analyzer.place: analyzer.setting})
+    grades = grade_scenes({analyzer.scene_task: analyzer.env_spec})
     sensitivity = analyzer.analyze()
     if log is None or list_missing_samples(sensitivity):
         return Diagnosis(title, grades, sensitivity, None, log)
@@ -139,7 +140,9 @@ def _run_logged_conditions(analyzer: SensitivityAnalyzer, log: RealLog) -> dict[
     tried, ranges = {}, analyzer.ranges.by_key
     for source in GAP_SOURCES:
         prefix = f"{source}."
-        rows = [{key: value for key, value in row.items() if key.startswith(prefix)} for row in log.settings]
+        rows = [
+            {key: value for key, value in row.items() if key.startswith(prefix)} for row in log.parameters
+        ]
         if any(value != ranges[key].nominal for row in rows for key, value in row.items()):
             tried[source] = rows
 

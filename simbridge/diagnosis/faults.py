@@ -25,7 +25,7 @@ class Fault:
     """
 
     name: str
-    settings: tuple[str, ...]
+    parameters: tuple[str, ...]
     sizes: tuple[float, float]
     unit: str
     check: RobotCheck
@@ -33,7 +33,7 @@ class Fault:
 
     @property
     def source(self) -> str:
-        return DOMAIN_PARAMETERS[self.settings[0]].source
+        return DOMAIN_PARAMETERS[self.parameters[0]].source
 
     def describe_size(self, level: int) -> str:
         return f"{self.sizes[level]:g}" + ("x" if self.unit == "x" else f" {self.unit}")
@@ -43,15 +43,15 @@ class Fault:
         parts = {key: parse_parameter_key(key) for key in ranges.by_key}
         return [
             key
-            for key, (setting, subject) in parts.items()
-            if setting.name in self.settings and (self.source != "contact" or subject == target)
+            for key, (parameter, subject) in parts.items()
+            if parameter.name in self.parameters and (self.source != "contact" or subject == target)
         ]
 
     def sample_values(
         self, ranges: Ranges, target: str | None, size: float, rng: np.random.Generator
     ) -> ParameterValues:
-        direction = rng.standard_normal(len(self.settings)) if self.random_direction else np.ones(1)
-        shares = dict(zip(self.settings, direction / np.linalg.norm(direction), strict=False))
+        direction = rng.standard_normal(len(self.parameters)) if self.random_direction else np.ones(1)
+        shares = dict(zip(self.parameters, direction / np.linalg.norm(direction), strict=False))
         values = {}
         for key in self.list_keys(ranges, target):
             nominal = ranges.by_key[key].nominal
@@ -79,9 +79,9 @@ def sample_widened_ranges(
 
 
 def _clip_to_bounds(key: str, value: float) -> float:
-    setting = parse_parameter_key(key)[0]
-    value = float(np.clip(value, *setting.bounds))
-    return float(round(value)) if setting.is_integer else value
+    parameter = parse_parameter_key(key)[0]
+    value = float(np.clip(value, *parameter.bounds))
+    return float(round(value)) if parameter.is_integer else value
 
 
 _LIGHT_ANGLES = ("light_x_rad", "light_y_rad")

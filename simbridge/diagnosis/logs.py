@@ -97,7 +97,7 @@ class RealLog:
     failures: list[str]  # Empty for a success, and where it is not known.
     measures: dict[str, np.ndarray]  # NaN where it was not logged.
     conditions: list[Condition]
-    settings: list[ParameterValues]  # The randomization parameters that each trial logged.
+    parameters: list[ParameterValues]  # The randomization parameters that each trial logged.
     notes: list[str]  # Warnings about skipped rows and ambiguous values.
 
 
@@ -107,12 +107,12 @@ def read_real_log(
     task: str,
     ranges: Ranges,
     scene: str | None = None,
-    setting: EnvSpec | None = None,
+    env_spec: EnvSpec | None = None,
 ) -> RealLog:
-    """Read the real trials of one policy, task and scene, and of the target and destination of `setting`."""
+    """Read the real trials of one policy, task and scene, and of the target and destination of `env_spec`."""
     notes: list[str] = []
     try:
-        rows = _select_trials(table, {"scene": scene, "task": task, "policy": policy}, setting, notes)
+        rows = _select_trials(table, {"scene": scene, "task": task, "policy": policy}, env_spec, notes)
         return _make_log(rows, ranges, notes)
     finally:  # The notes may explain an error.
         for note in notes:
@@ -120,15 +120,15 @@ def read_real_log(
 
 
 def _select_trials(
-    table: Table, wanted: Mapping[str, str | None], setting: EnvSpec | None, notes: list[str]
+    table: Table, wanted: Mapping[str, str | None], env_spec: EnvSpec | None, notes: list[str]
 ) -> list[Row]:
     rows = [_clear_blanks(row, ("success", "failure")) for row in read_rows(table, LOG_LAYOUT)]
     simulated = [DOMAINS.get((row["domain"] or row.sheet).lower()) == "sim" for row in rows]
     rows = _drop_rows(rows, simulated, "being simulated", notes)
     for column, name in wanted.items():
         rows = _select_by_name(rows, column, name, notes)
-    if setting is not None:
-        rows = _select_objects(rows, setting, notes)
+    if env_spec is not None:
+        rows = _select_objects(rows, env_spec, notes)
     rows = [_mark_failure(row) for row in rows]
     rows = _drop_rows(rows, [not row["success"] for row in rows], "having no result", notes)
     if len(rows) < MIN_REAL_TRIALS:
@@ -139,11 +139,11 @@ def _select_trials(
     return rows
 
 
-def _select_objects(rows: list[Row], setting: EnvSpec, notes: list[str]) -> list[Row]:
+def _select_objects(rows: list[Row], env_spec: EnvSpec, notes: list[str]) -> list[Row]:
     """Keep the trials with the diagnosed target and destination, and refuse a log of other objects."""
-    manifest = setting.config.manifest
+    manifest = env_spec.config.manifest
     objects = {entry.name.casefold() for entry in manifest.objects + manifest.fixtures}
-    for column, name in (("target", setting.target), ("destination", setting.destination)):
+    for column, name in (("target", env_spec.target), ("destination", env_spec.destination)):
         logged = {row[column].casefold(): row[column] for row in rows if row[column]}
         if (name or "").casefold() not in logged and logged.keys() & objects:
             raise InputError(
@@ -176,12 +176,12 @@ def _make_log(rows: Sequence[Row], ranges: Ranges, notes: list[str]) -> RealLog:
         listed = join_first(guessed, MAX_NAMES_LISTED)
         notes.append(f"Columns read as conditions, with the source that each suggests: {listed}.")
     conditions = [Condition(name, sources[name], [row[name] for row in rows]) for name in named]
-    settings = []
+    parameters = []
     for row in rows:
         values = {key: row.read_number(column) for column, key in keys.items() if row[column]}
         overrides = parse_range_overrides(values, ranges, row.place)
-        settings.append({key: value for key, (value, _) in overrides.items()})
-    return RealLog(successes, failures, _read_measures(rows, notes), conditions, settings, notes)
+        parameters.append({key: value for key, (value, _) in overrides.items()})
+    return RealLog(successes, failures, _read_measures(rows, notes), conditions, parameters, notes)
 
 
 def _clear_blanks(row: Row, columns: Iterable[str]) -> Row:
@@ -251,11 +251,11 @@ def _read_measures(rows: Sequence[Row], notes: list[str]) -> dict[str, np.ndarra
 def _find_parameter_key(column: str, ranges: Ranges) -> str | None:
     """Return the randomization parameter that a column names by its full key, short key or bare name."""
     for key in ranges.by_key:
-        setting = parse_parameter_key(key)[0]
+        parameter = parse_parameter_key(key)[0]
         if column == to_column_name(key):
             return key
-        if column in (setting.name, setting.key("")):
-            return setting.key("")
+        if column in (parameter.name, parameter.key("")):
+            return parameter.key("")
     return None
 
 

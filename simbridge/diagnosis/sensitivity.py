@@ -105,14 +105,14 @@ class SensitivityAnalyzer:
     """Runs variations of the same episodes, on an evaluator that has one scene, task and policy."""
 
     def __init__(self, evaluator: Evaluator, episodes: int, seed: int) -> None:
-        [(self.place, self.setting)] = evaluator.settings.items()
+        [(self.scene_task, self.env_spec)] = evaluator.settings.items()
         [(policy, runner)] = evaluator.runners.items()
         self._evaluator, self._shown = evaluator, find_visibilities(runner.interface.observations)
         self._trials = [
-            Trial(*self.place, policy, n, derive_episode_seed(seed, n), record_metrics=True)
+            Trial(*self.scene_task, policy, n, derive_episode_seed(seed, n), record_metrics=True)
             for n in range(episodes)
         ]
-        self.ranges = Ranges.from_manifest(self.setting.config.manifest)
+        self.ranges = Ranges.from_manifest(self.env_spec.config.manifest)
 
     def run_variations(self, variations: Sequence[Variation]) -> list[Sample]:
         trials = [
@@ -151,14 +151,15 @@ class SensitivityAnalyzer:
 
     def _list_variations(self) -> dict[tuple[str, str], list[Variation]]:
         """Return the mild and the severe form of all that can affect the policy, by name and source."""
-        ranges, target = self.ranges, self.setting.target
+        ranges = self.ranges
+        target = self.env_spec.target
         variations: dict[tuple[str, str], list[Variation]] = {}
         for source in GAP_SOURCES:
             if source != "camera" or "views" in self._shown:
                 sample = partial(sample_widened_ranges, ranges, source)
                 variations[source, source] = [(f"{n}x its ranges", partial(sample, n)) for n in RANGE_FACTORS]
         for fault in CANDIDATE_FAULTS:
-            is_visible = DOMAIN_PARAMETERS[fault.settings[0]].visibility in self._shown
+            is_visible = DOMAIN_PARAMETERS[fault.parameters[0]].visibility in self._shown
             if is_visible and fault.list_keys(ranges, target):
                 variations[fault.name, fault.source] = [
                     (fault.describe_size(level), partial(fault.sample_values, ranges, target, size))

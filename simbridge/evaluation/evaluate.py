@@ -92,7 +92,7 @@ def evaluate(
     with closing(Evaluator(config, isolate=isolate, journal=journal)) as evaluator:
         grades = grade_scenes(evaluator.settings)  # Warn of a poor scene before the long run.
         finished = evaluator.run(evaluator.list_trials())
-        return Results(evaluator.unpin_settings(), finished, grades)
+        return Results(evaluator.unpin_env_specs(), finished, grades)
 
 
 def evaluate_into(
@@ -135,7 +135,7 @@ def evaluate_into(
             write_outputs(results, output.draft, videos, real_starts)
             keep_filled_sheets(output)
             _commit(output, made_from)
-        return replace(results, settings=evaluator.unpin_settings()), is_shown
+        return replace(results, settings=evaluator.unpin_env_specs()), is_shown
 
 
 def _commit(output: AtomicOutput, made_from: dict[str, Any]) -> None:

@@ -138,7 +138,7 @@ class Evaluator:
         self._tasks = config.name_tasks()
         config.validate()
         scenes = config.name_scenes()
-        self._places = [SceneTask(scene, task) for scene in scenes for task in self._tasks]
+        self._scene_tasks = [SceneTask(scene, task) for scene in scenes for task in self._tasks]
         on_cpu = all(isinstance(scene, Scene) and scene.device.type == "cpu" for scene in scenes.values())
         with ExitStack() as stack:
             with report_if_slow("Copying scenes") as activity:
@@ -159,9 +159,9 @@ class Evaluator:
             self._workers.callback(self._pool.close)
             self.runners = self._pool.runners
             with report_if_slow("Preparing scenes and tasks") as activity:
-                places = activity.count(self._places, len(self._places))
-                self.settings = self._prepare_envs(places, on_refusal)
-                self._envs = {place: self._pool.add_env(spec.config) for place, spec in self.settings.items()}
+                scene_tasks = activity.count(self._scene_tasks, len(self._scene_tasks))
+                self.settings = self._prepare_envs(scene_tasks, on_refusal)
+                self._envs = {key: self._pool.add_env(spec.config) for key, spec in self.settings.items()}
             fingerprints = {name: runner.fingerprint for name, runner in self.runners.items()}
             path = None if journal is None else Path(journal).expanduser()
             with report_if_slow("Reading the episodes that were kept"):
@@ -181,16 +181,16 @@ class Evaluator:
             base_seed = int(self._config.seed)
             seeds = [derive_episode_seed(base_seed, n) for n in range(int(self._config.episodes))]
             return [
-                Trial(*place, policy, number, seed)
-                for place in self.settings
+                Trial(*scene_task, policy, number, seed)
+                for scene_task in self.settings
                 for number, seed in enumerate(seeds)
                 for policy in self.runners
             ]
 
     def list_refused(self) -> list[str]:
         """Name the policies, and the tasks in scenes, that were refused."""
-        places = [f"{place.task} in {place.scene}" for place in self._places if place not in self.settings]
-        return [name for name in self._config.policies if name not in self.runners] + places
+        refused = [each.describe() for each in self._scene_tasks if each not in self.settings]
+        return [name for name in self._config.policies if name not in self.runners] + refused
 
     def run(self, trials: Sequence[Trial]) -> list[Episode]:
         """Return each trial's episode, from the journal or from a rollout."""
@@ -227,47 +227,49 @@ class Evaluator:
     def close(self) -> None:
         self._resources.close()
 
-    def unpin_settings(self) -> dict[SceneTask, EnvSpec]:
-        """Return the settings with the user's scene folders, for use after `close`."""
-        folders = {place: self._snapshots[place.scene].original for place in self.settings}
+    def unpin_env_specs(self) -> dict[SceneTask, EnvSpec]:
+        """Return the environments with the user's scene folders, for use after `close`."""
+        folders = {key: self._snapshots[key.scene].original for key in self.settings}
         return {
-            place: replace(setting, config=replace(setting.config, folder=folders[place]))
-            for place, setting in self.settings.items()
+            scene_task: replace(spec, config=replace(spec.config, folder=folders[scene_task]))
+            for scene_task, spec in self.settings.items()
         }
 
     def _prepare_envs(
-        self, places: Iterable[SceneTask], on_refusal: RefusalHandler
+        self, scene_tasks: Iterable[SceneTask], on_refusal: RefusalHandler
     ) -> dict[SceneTask, EnvSpec]:
         """Build each scene and task's environment, and check every policy against it before any rollout.
 
         All policies must run from the same initial states. A policy that suits no environment is dropped, and
         then so is each environment that does not suit all remaining policies.
         """
-        settings, unsuited = {}, defaultdict[str, dict[SceneTask, InputError]](dict)
-        for place in places:
+        specs = {}
+        unsuited = defaultdict[str, dict[SceneTask, InputError]](dict)
+        for scene_task in scene_tasks:
             try:
-                env = self._open_env(place)
+                env = self._open_env(scene_task)
             except InputError as error:
-                on_refusal(f"{place.task} in {place.scene}", error)
+                on_refusal(scene_task.describe(), error)
                 continue
             with closing(env):
-                settings[place] = EnvSpec.from_env(env)
+                specs[scene_task] = EnvSpec.from_env(env)
                 for name, runner in self.runners.items():
                     try:
                         runner.check_observations(env)
                     except InputError as error:
-                        unsuited[name][place] = error
-        for name in [name for name, errors in unsuited.items() if len(errors) == len(settings)]:
+                        unsuited[name][scene_task] = error
+        for name in [name for name, errors in unsuited.items() if len(errors) == len(specs)]:
             on_refusal(f"policy {name}", next(iter(unsuited.pop(name).values())))
             self.runners.pop(name).close()
-        reasons = {place: error for errors in unsuited.values() for place, error in errors.items()}
-        for place, reason in reasons.items():
-            on_refusal(f"{place.task} in {place.scene}", reason)
-            del settings[place]
-        return settings
+        reasons = {scene_task: error for errors in unsuited.values() for scene_task, error in errors.items()}
+        for scene_task, reason in reasons.items():
+            on_refusal(scene_task.describe(), reason)
+            del specs[scene_task]
+        return specs
 
-    def _open_env(self, place: SceneTask) -> SceneEnv:
-        config, snapshot = self._config, self._snapshots[place.scene]
+    def _open_env(self, scene_task: SceneTask) -> SceneEnv:
+        config = self._config
+        snapshot = self._snapshots[scene_task.scene]
         # If no task takes a destination, all tasks receive it, so that they report the error.
         takers = [name for name, task in self._tasks.items() if resolve_task(task).takes_destination]
         try:
@@ -276,9 +278,9 @@ class Evaluator:
                 scene = load_scene(scene, "cpu")
             return make_env(
                 scene,
-                self._tasks[place.task],
+                self._tasks[scene_task.task],
                 config.target,
-                destination=config.destination if place.task in takers or not takers else None,
+                destination=config.destination if scene_task.task in takers or not takers else None,
                 randomize=config.randomize,
                 horizon=config.horizon,
             )
@@ -310,19 +312,19 @@ class Evaluator:
             trials = retries
 
     def _run_once(self, trials: Sequence[Trial]) -> Iterator[Episode]:
-        by_place: dict[SceneTask, list[Trial]] = defaultdict(list)
+        by_scene_task: dict[SceneTask, list[Trial]] = defaultdict(list)
         for trial in trials:
-            by_place[trial.scene_task].append(trial)
+            by_scene_task[trial.scene_task].append(trial)
         skipped: list[Trial] = []
 
-        def make_jobs(place: SceneTask) -> Iterator[RolloutJob[Trial, Episode]]:
-            for trial in by_place[place]:
+        def make_jobs(scene_task: SceneTask) -> Iterator[RolloutJob[Trial, Episode]]:
+            for trial in by_scene_task[scene_task]:
                 if trial.policy in self._given_up:
                     skipped.append(trial)
                 else:
                     yield RolloutJob(trial, trial.policy, partial(run_rollout, trial, guard=self._guard))
 
-        for trial, result in self._pool.run({self._envs[place]: make_jobs(place) for place in by_place}):
+        for trial, result in self._pool.run({self._envs[key]: make_jobs(key) for key in by_scene_task}):
             outcome = self._explain_death(result) if isinstance(result, WorkerDiedError) else result
             episode = make_aborted_episode(trial, outcome) if isinstance(outcome, EpisodeError) else outcome
             self._track_errors(episode)

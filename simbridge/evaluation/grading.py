@@ -184,9 +184,9 @@ def _join_with_and(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def grade_scenes(settings: Mapping["SceneTask", "EnvSpec"]) -> dict[str, Grade]:
+def grade_scenes(env_specs: Mapping["SceneTask", "EnvSpec"]) -> dict[str, Grade]:
     """Grade each scene as `simbridge grade` does, and warn about the poor ones."""
-    configs = {place.scene: setting.config for place, setting in settings.items()}
+    configs = {scene_task.scene: spec.config for scene_task, spec in env_specs.items()}
     with report_if_slow("Grading scenes") as activity:
         grades = {
             name: grade_scene(config.folder, config.manifest)

@@ -38,7 +38,7 @@ class Journal:
 
     Args:
         path: The file. Without one, nothing is kept.
-        settings: The environment of each scene and task.
+        env_specs: The environment of each scene and task.
         fingerprints: The fingerprint of each policy, by name.
         timeout: The seconds after which a policy counts as hung.
         assume_unchanged: Also reuse the episodes of policies and tasks whose fingerprints are incomplete.
@@ -47,14 +47,16 @@ class Journal:
     def __init__(
         self,
         path: Path | None,
-        settings: Mapping[SceneTask, EnvSpec],
+        env_specs: Mapping[SceneTask, EnvSpec],
         fingerprints: Mapping[str, Fingerprint],
         timeout: float,
         assume_unchanged: bool = False,
     ) -> None:
-        self._path, self._settings, self._fingerprints = path, settings, fingerprints
+        self._path = path
+        self._env_specs = env_specs
+        self._fingerprints = fingerprints
         self._timeout, self._assume_unchanged = timeout, assume_unchanged
-        self._places = {place: setting.compute_digest() for place, setting in settings.items()}
+        self._env_digests = {scene_task: spec.compute_digest() for scene_task, spec in env_specs.items()}
         try:
             content = path.read_bytes() if path and path.exists() else b""
         except OSError as error:
@@ -114,11 +116,11 @@ class Journal:
         self._is_new = False
 
     def key(self, trial: Trial) -> str:
-        facts = (self._places[trial.scene_task], self._fingerprints[trial.policy].digest, astuple(trial))
+        facts = (self._env_digests[trial.scene_task], self._fingerprints[trial.policy].digest, astuple(trial))
         return sha256(json.dumps(facts).encode()).hexdigest()[:24]
 
     def _is_verifiable(self, trial: Trial) -> bool:
-        task = self._settings[trial.scene_task].task_fingerprint
+        task = self._env_specs[trial.scene_task].task_fingerprint
         return self._fingerprints[trial.policy].is_complete and task.is_complete
 
     def _may_reuse(self, trial: Trial) -> bool:

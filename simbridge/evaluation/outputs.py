@@ -57,21 +57,21 @@ def write_outputs(
     return filmed
 
 
-def _make_prefixes(places: Sequence[SceneTask]) -> dict[SceneTask, str]:
+def _make_prefixes(scene_tasks: Sequence[SceneTask]) -> dict[SceneTask, str]:
     """Return a unique file name prefix for each scene and task, naming only whichever of the two varies."""
-    differing = [index for index, names in enumerate(zip(*places, strict=True)) if len(set(names)) > 1]
+    differing = [index for index, names in enumerate(zip(*scene_tasks, strict=True)) if len(set(names)) > 1]
     prefixes: dict[SceneTask, str] = {}
-    for place in places:
-        prefix = "".join(f"{_sanitize_name(place[index])}-" for index in differing)
+    for scene_task in scene_tasks:
+        prefix = "".join(f"{_sanitize_name(scene_task[index])}-" for index in differing)
         while prefix in prefixes.values():
             prefix += "_"
-        prefixes[place] = prefix
+        prefixes[scene_task] = prefix
     return prefixes
 
 
 def _write_conditions(results: Results, folder: Path) -> None:
     """Write each scene's domain randomization ranges, and the values that each episode sampled from them."""
-    ranges = {place.scene: setting.ranges for place, setting in results.settings.items()}
+    ranges = {scene_task.scene: spec.ranges for scene_task, spec in results.settings.items()}
     keys = list(dict.fromkeys(key for scene_ranges in ranges.values() for key in scene_ranges.get_varied()))
     if not keys:
         return
@@ -105,20 +105,20 @@ def _assign_paths(
     return by_path
 
 
-def _make_replay(episode: Episode, setting: EnvSpec) -> Replay:
+def _make_replay(episode: Episode, spec: EnvSpec) -> Replay:
     return Replay(
         policy=episode.trial.policy,
-        task=setting.task,
-        task_version=setting.task_version,
-        target=setting.target,
+        task=spec.task,
+        task_version=spec.task_version,
+        target=spec.target,
         seed=episode.trial.seed,
         success=episode.success,
         actions=episode.actions.tolist(),
-        destination=setting.destination,
+        destination=spec.destination,
         action_space=episode.control.space,
         control_rate=episode.control.rate,
         conditions=dict(episode.conditions),
-        horizon=setting.horizon,
+        horizon=spec.horizon,
     )
 
 
@@ -139,8 +139,8 @@ def _file_name(episode: Episode) -> str:
 
 
 def _write_videos(results: Results, filmed: Mapping[Path, Episode]) -> Iterator[Path]:
-    for place, paths in groupby(filmed, key=lambda path: filmed[path].trial.scene_task):
-        with closing(results.settings[place].open()) as env:
+    for scene_task, paths in groupby(filmed, key=lambda path: filmed[path].trial.scene_task):
+        with closing(results.settings[scene_task].open()) as env:
             for path in paths:
                 write_episode_video(env, filmed[path], path)
                 yield path

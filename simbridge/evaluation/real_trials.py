@@ -39,20 +39,20 @@ def write_sheet(results: Results, folder: Path, starts: int, names: dict[SceneTa
     (folder / SHEET_FOLDER_NAME).mkdir()
     policies = list(dict.fromkeys(episode.trial.policy for episode in results.episodes))
     rows, shown = [], []
-    for place, setting in results.settings.items():
-        trials = [e.trial for e in results.episodes if e.trial.scene_task == place]
+    for scene_task, spec in results.settings.items():
+        trials = [e.trial for e in results.episodes if e.trial.scene_task == scene_task]
         trials = [trial for trial in trials if trial.policy == policies[0]]
-        with closing(setting.open()) as env:
+        with closing(spec.open()) as env:
             for trial in trials[:starts]:
                 env.reset(seed=trial.seed)
-                stem = f"{names[place]}{trial.number:03d}"
+                stem = f"{names[scene_task]}{trial.number:03d}"
                 pictures = list(_write_overlays(env, folder / SHEET_FOLDER_NAME, stem))
                 facts = describe_initial_state(env) | {
                     "scene": trial.scene,
                     "seed": trial.seed,
-                    "target": setting.target or "",
-                    "destination": setting.destination or "",
-                    "task_version": setting.task_version,
+                    "target": spec.target or "",
+                    "destination": spec.destination or "",
+                    "task_version": spec.task_version,
                 }
                 shown.append({"trial": trial, "pictures": pictures, **facts})
                 # Shuffle the policies, so that a warming motor or fading daylight favors none of them.

@@ -121,19 +121,19 @@ class Results:
         return "\n\n".join(parts)
 
     def _make_leaderboard(self, task: str, episodes: Sequence[Episode]) -> Leaderboard:
-        settings = {place.scene: self.settings[place] for place in self.settings if place.task == task}
-        places = [name if s.target is None else f"{s.target} in {name}" for name, s in settings.items()]
-        version = next((setting.task_version for setting in settings.values()), None)
+        specs = {key.scene: spec for key, spec in self.settings.items() if key.task == task}
+        labels = [name if s.target is None else f"{s.target} in {name}" for name, s in specs.items()]
+        version = next((spec.task_version for spec in specs.values()), None)
         by_policy = defaultdict(list)
         for episode in episodes:
             by_policy[episode.trial.policy].append(episode)
         scenes = {episode.trial.scene for episode in episodes}
         grades = {name: grade for name, grade in self.grades.items() if name in scenes}
         about = {
-            "target": _join_unique(setting.target for setting in settings.values()),
-            "destination": _join_unique(setting.destination for setting in settings.values()),
-            "scenes": _join_unique(settings),
-            "seconds": next((setting.horizon for setting in settings.values()), None),
+            "target": _join_unique(spec.target for spec in specs.values()),
+            "destination": _join_unique(spec.destination for spec in specs.values()),
+            "scenes": _join_unique(specs),
+            "seconds": next((spec.horizon for spec in specs.values()), None),
             "scene_grade": find_worst_level(grades),
         }
         rows: list[dict[str, Any]] = [
@@ -146,10 +146,11 @@ class Results:
         rates = [_compute_success_rate(row) for row in rows]
         for row in rows:
             row |= {"rank": rates.index(_compute_success_rate(row)) + 1} | _find_rank_range(row, pairs)
-        return Leaderboard(task, f"{task}: {', '.join(places)}" if places else task, rows, pairs, grades)
+        return Leaderboard(task, f"{task}: {', '.join(labels)}" if labels else task, rows, pairs, grades)
 
     def _make_episode_row(self, episode: Episode) -> dict[str, Any]:
-        trial, setting = episode.trial, self.settings[episode.trial.scene_task]
+        trial = episode.trial
+        spec = self.settings[trial.scene_task]
         return {
             "policy": trial.policy,
             "task": trial.task,
@@ -159,15 +160,15 @@ class Results:
             "steps": len(episode.actions),
             "seed": trial.seed,
             "scene": trial.scene,
-            "target": setting.target or "",
-            "task_version": setting.task_version,
+            "target": spec.target or "",
+            "task_version": spec.task_version,
             "failure": episode.failure,
             "policy_error": episode.error.kind if episode.error else "",
             "reason": episode.reason,
             "left_out": episode.fault.kind if episode.fault else "",
             "still_progressing": int(episode.still_progressing),
             "scene_grade": self.grades[trial.scene].level if trial.scene in self.grades else "",
-            "destination": setting.destination or "",
+            "destination": spec.destination or "",
             **{column: episode.start.get(column, "") for column in INITIAL_STATE_COLUMNS},
         }
 

@@ -26,6 +26,9 @@ class SceneTask(NamedTuple):
     scene: str
     task: str
 
+    def describe(self) -> str:
+        return f"{self.task} in {self.scene}"
+
 
 @dataclass(frozen=True)
 class Trial:
