@@ -67,34 +67,34 @@ class BaseCandidate(NamedTuple):
     on_support: bool  # Whether it rests on the scanned surface that the objects are on.
 
 
-def place_robot_and_cameras(folder: Path, manifest: Manifest, newcomer: Robot | None = None) -> Manifest:
+def place_robot_and_cameras(folder: Path, manifest: Manifest, new_robot: Robot | None = None) -> Manifest:
     """Return the manifest with the robot and cameras that `plan_placement` chooses, and log any warnings."""
-    manifest, warnings = plan_placement(folder, manifest, newcomer)
+    manifest, warnings = plan_placement(folder, manifest, new_robot)
     for warning in warnings:
         logger.warning(warning.text)
     return manifest
 
 
 def plan_placement(
-    folder: Path, manifest: Manifest, newcomer: Robot | None = None
+    folder: Path, manifest: Manifest, new_robot: Robot | None = None
 ) -> tuple[Manifest, list[BuildWarning]]:
     """Return the manifest with a robot and cameras, and any warnings about the robot's place.
 
-    The scene's own robot and cameras are kept, unless there is a `newcomer`. That robot replaces the scene's,
+    The scene's own robot and cameras are kept, unless there is a `new_robot`. That one replaces the scene's,
     and is given a place if its own is only assumed. The default cameras are then placed again, unless their
     pose or their colors were calibrated.
     """
     warnings: list[BuildWarning] = []
-    if newcomer is None and manifest.robot is not None and manifest.cameras:
+    if new_robot is None and manifest.robot is not None and manifest.cameras:
         return manifest, warnings
-    robot = newcomer or manifest.robot or Robot(model=DEFAULT_ROBOT, scene_from_base=np.eye(4).tolist())
+    robot = new_robot or manifest.robot or Robot(model=DEFAULT_ROBOT, scene_from_base=np.eye(4).tolist())
     model = load_robot_model(folder, robot)
     work_objects = _select_work_objects(manifest, model)
     points = np.array([_get_top_center(entry) for entry in work_objects] or [_get_workspace_center(manifest)])
     focus = (points.min(axis=0) + points.max(axis=0)) / 2 * (1, 1, 0.5)
     with closing(World(folder, manifest, {ROBOT_NAME: move_robot_entry(robot, PARKED_POSE)})) as world:
         cameras = manifest.cameras
-        if newcomer is not None or not cameras:
+        if new_robot is not None or not cameras:
             defaults = {
                 "fixed": place_fixed_camera(world, focus, _compute_view_radius(work_objects, focus)),
                 "wrist": make_wrist_camera(model),

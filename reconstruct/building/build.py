@@ -32,8 +32,8 @@ class FinishedScene(NamedTuple):
     """A scene that is ready to replace the previous one in its output folder."""
 
     manifest: Manifest
-    earlier_copy: str | None = None  # The subfolder that backs up the previous scene, if it needs one.
-    has_corrections: bool = False  # Whether the earlier scene's corrections were carried over.
+    backup_name: str | None = None  # The subfolder that backs up the previous scene, if it needs one.
+    has_corrections: bool = False  # Whether the previous scene's corrections were carried over.
 
 
 class Finisher:
@@ -45,16 +45,16 @@ class Finisher:
         """Write the files that need no reconstruction, so that bad input is refused early."""
 
     def finish(
-        self, folder: Path, manifest: Manifest, earlier: PreviousScene | None, device: str
+        self, folder: Path, manifest: Manifest, previous: PreviousScene | None, device: str
     ) -> FinishedScene:
-        """Write the manifest and any remaining files. `earlier` is the scene that is being replaced."""
+        """Write the manifest and any remaining files. `previous` is the scene that is being replaced."""
         write_manifest(folder, manifest)
-        if earlier is None or not (earlier.is_revised or earlier.changed_by_hand):
+        if previous is None or not (previous.is_revised or previous.changed_by_hand):
             return FinishedScene(manifest)
-        copy = earlier.choose_backup_name()
+        copy = previous.choose_backup_name()
         logger.warning(
             "Only `simbridge build` carries corrections over. The scene that had them is kept in %s.",
-            earlier.folder / copy,
+            previous.folder / copy,
         )
         return FinishedScene(manifest, copy)
 
@@ -65,7 +65,7 @@ def build_scene(scan: Scan, config: BuildConfig, finisher: Finisher) -> Manifest
     with open_atomic_output(config.out, "scene") as output:
         inputs = config.hash_inputs(finisher.robot_identity)
         made_from = inputs.to_record()
-        earlier = read_previous_scene(output)
+        previous = read_previous_scene(output)
         finisher.prepare(output.draft, config)
         console.print(f"Device: {describe_device(device)}")
         console.print(f"Building {config.scan}: {len(scan)} frames, {config.quality} quality")
@@ -75,8 +75,8 @@ def build_scene(scan: Scan, config: BuildConfig, finisher: Finisher) -> Manifest
         except InputError:  # The same input would be refused again, so there is nothing to resume.
             shutil.rmtree(output.cache_folder, ignore_errors=True)
             raise
-        finished = finisher.finish(output.draft, manifest, earlier, device.type)
-        output.commit(made_from | {REVISED_KEY: finished.has_corrections}, finished.earlier_copy)
+        finished = finisher.finish(output.draft, manifest, previous, device.type)
+        output.commit(made_from | {REVISED_KEY: finished.has_corrections}, finished.backup_name)
     return finished.manifest
 
 

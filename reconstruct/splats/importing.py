@@ -24,7 +24,7 @@ from reconstruct.scans.views import make_view_thumbnail
 from reconstruct.scene.splat_operations import get_similarity_scale, get_splat_colors, transform_splats
 from reconstruct.scene.splat_ply import read_vertices
 from reconstruct.splats.photos import render_thumbnail
-from reconstruct.tracking import feature_matching as features
+from reconstruct.tracking import feature_matching
 from reconstruct.tracking.icp_odometry import (
     NOISE_MULTIPLIERS,
     Pyramid,
@@ -152,7 +152,7 @@ class _ImageAligner:
         self._photos = [build_pyramid(thumbnail) for thumbnail in thumbnails]
 
     def match_features(self) -> list[np.ndarray]:
-        side = features.FEATURE_SIDE_PX
+        side = feature_matching.FEATURE_SIDE_PX
         photos = [(make_view_thumbnail(view, side), view.world_from_camera) for view in self._views]
         first = photos[0][0]
         shape, intrinsics = scale_camera(first.depth.shape, first.intrinsics, side / max(first.depth.shape))
@@ -229,7 +229,7 @@ def align_by_icp(source: np.ndarray, target: np.ndarray) -> list[np.ndarray]:
                 starts.append(pair[index])
                 ends.append(pair[1 - index])
                 gaps.append(gap[near].mean())
-            motion = features.fit_kabsch(np.concatenate(starts), np.concatenate(ends), scaled=True)
+            motion = feature_matching.fit_kabsch(np.concatenate(starts), np.concatenate(ends), scaled=True)
         results.append((sum(gaps), motion))
     return _keep_distinct([motion for _, motion in sorted(results, key=lambda result: result[0])])
 
@@ -241,15 +241,15 @@ def align_by_features(
 
     `draw` renders the splats from a camera pose in their unit frame. Each photo comes with its pose.
     """
-    photo_features = [(features.detect_features(image), pose) for image, pose in photos]
+    photo_features = [(feature_matching.detect_features(image), pose) for image, pose in photos]
     results = []
     for turn, side, distance in product(range(VIEW_AZIMUTHS), (1, -1), VIEW_DISTANCES_RADII):
         slant = (np.cos(VIEW_ELEVATION_RAD), 0, side * np.sin(VIEW_ELEVATION_RAD))
         outward = rotation_about_z(2 * np.pi * turn / VIEW_AZIMUTHS) @ slant
         camera = look_at(distance * outward, (0, 0, 0), (0, 0, side))
-        rendered = features.detect_features(draw(camera))
+        rendered = feature_matching.detect_features(draw(camera))
         for photo, pose in photo_features:
-            if match := features.match_features(rendered, photo, scaled=True):
+            if match := feature_matching.match_features(rendered, photo, scaled=True):
                 results.append((match.inliers, pose @ match.target_from_source @ np.linalg.inv(camera)))
     return _keep_distinct([motion for _, motion in sorted(results, key=lambda result: -result[0])])
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from reconstruct.scans.pyramid import Thumbnail, make_frame_thumbnail
 from reconstruct.scans.scan import Scan
-from reconstruct.tracking import feature_matching as features
 from reconstruct.tracking import icp_odometry as icp
+from reconstruct.tracking.feature_matching import FEATURE_SIDE_PX, Features, detect_features, match_features
 from reconstruct.tracking.icp_odometry import IcpResult, Pyramid
 from reconstruct.tracking.periodicity import measure_period
 from reconstruct.tracking.pose_graph import PoseEdge, optimize_pose_graph
@@ -78,7 +78,7 @@ class KeyframeMap:
             return
         number = next((n for n, key in enumerate(self.keys) if key.index == index), None)
         query = self._detect_features(index) if number is None else self._features(number)
-        attempts = ((key, features.match_features(query, self._features(key))) for key in keys)
+        attempts = ((key, match_features(query, self._features(key))) for key in keys)
         matches = [(key, match) for key, match in attempts if match]
         for key, match in sorted(matches, key=lambda pair: -pair[1].inliers)[:MAX_VERIFIED_MATCHES]:
             if fit := self.align_to_keyframe(pyramid, key, match.target_from_source):
@@ -134,8 +134,8 @@ class KeyframeMap:
             if view_distances(key.pose, matched_pose, self._depth) < MAX_LOOP_DRIFT:
                 self._edges.append(PoseEdge(number, other, fit))
 
-    def _detect_features(self, index: int) -> features.Features:
-        return features.detect_features(make_frame_thumbnail(self._scan[index], features.FEATURE_SIDE_PX))
+    def _detect_features(self, index: int) -> Features:
+        return detect_features(make_frame_thumbnail(self._scan[index], FEATURE_SIDE_PX))
 
     def _merge_submaps(self, number: int, other: int, fit: IcpResult) -> None:
         """Move the submap of keyframe `number` into the world of keyframe `other`, and add their edge."""

@@ -78,21 +78,21 @@ class AlignedScene:
 
 
 def carry_over_edits(
-    folder: Path, manifest: Manifest, robot: Robot, earlier: PreviousScene, keeps_robot: bool
+    folder: Path, manifest: Manifest, robot: Robot, previous: PreviousScene, keeps_robot: bool
 ) -> tuple[Manifest, Robot | None, list[str]]:
-    """Apply the `earlier` scene's corrections and calibrations to the new scene in `folder`.
+    """Apply the `previous` scene's corrections and calibrations to the new scene in `folder`.
 
     Return the manifest, the robot if it has yet to be placed, and descriptions of what could not be kept.
     """
-    lost = [f"the changes that were made by hand to {name}" for name in earlier.changed_by_hand[:3]]
-    if not earlier.is_revised:
+    lost = [f"the changes that were made by hand to {name}" for name in previous.changed_by_hand[:3]]
+    if not previous.is_revised:
         return manifest, robot, lost
     try:
-        old = load_scene(earlier.folder, "cpu").manifest
+        old = load_scene(previous.folder, "cpu").manifest
     except InputError:
         return manifest, robot, ["the corrections and calibrations, since that scene is damaged"]
     draft = Draft(folder, manifest.model_copy(update={"robot": robot}))
-    former = AlignedScene.align(draft, earlier.folder, old)
+    former = AlignedScene.align(draft, previous.folder, old)
     lost += carry_objects(draft, former)
     lost += carry_robot(draft, former, keeps_robot)  # Some objects may turn out to be parts of it.
     lost += repeat_drops(draft, former)
@@ -141,9 +141,9 @@ def carry_objects(draft: Draft, former: AlignedScene) -> Iterator[str]:
     present = set(draft.entries) & {entry.name for entry in old.objects + old.fixtures}
     draft.record_edits(
         renamed={
-            earlier: name
-            for earlier, name in edits.renamed.items()
-            if former.same_shapes or (name in present and earlier not in draft.entries)
+            old_name: name
+            for old_name, name in edits.renamed.items()
+            if former.same_shapes or (name in present and old_name not in draft.entries)
         },
         added=[name for name in edits.added if name in present],
         placed=edits.placed if former.same_shapes else [],

@@ -30,24 +30,24 @@ class RobotFinisher(Finisher):
         self._robot, self._warnings = install_robot(read_robot_description(config.robot), folder, np.eye(4))
 
     def finish(
-        self, folder: Path, manifest: Manifest, earlier: PreviousScene | None, device: str
+        self, folder: Path, manifest: Manifest, previous: PreviousScene | None, device: str
     ) -> FinishedScene:
         manifest = manifest.with_warnings(*self._warnings)
-        if earlier is None:
+        if previous is None:
             return FinishedScene(finalize_scene(folder, manifest, device, self._robot))
-        keeps_robot = self._keeps_robot(earlier)
-        manifest, unplaced, lost = carry_over_edits(folder, manifest, self._robot, earlier, keeps_robot)
+        keeps_robot = self._keeps_robot(previous)
+        manifest, unplaced, lost = carry_over_edits(folder, manifest, self._robot, previous, keeps_robot)
         copy = None
         if lost:
-            copy = earlier.choose_backup_name()
+            copy = previous.choose_backup_name()
             text = f"The rebuild could not keep {'; '.join(lost)}. The earlier scene is whole in {copy}/."
             manifest = manifest.with_warnings(BuildWarning("corrections_lost", text))
-        elif earlier.is_revised:
+        elif previous.is_revised:
             logger.info("The earlier scene's corrections and calibrations are kept.")
-        return FinishedScene(finalize_scene(folder, manifest, device, unplaced), copy, earlier.is_revised)
+        return FinishedScene(finalize_scene(folder, manifest, device, unplaced), copy, previous.is_revised)
 
-    def _keeps_robot(self, earlier: PreviousScene) -> bool:
+    def _keeps_robot(self, previous: PreviousScene) -> bool:
         """Tell whether the same robot is requested as before. A robot that an edit chose then stays."""
-        if requested_before := earlier.made_from.get("settings", {}).get("robot"):
+        if requested_before := previous.made_from.get("settings", {}).get("robot"):
             return bool(requested_before == hash_value(self.robot_identity))
         return self.robot_identity == DEFAULT_ROBOT

@@ -216,7 +216,7 @@ def _store_robot(
         robot = robot.model_copy(update={"residual_m": fit.residual})
         if was_scanned:
             robot = extract_scanned_robot(draft, robot, posture)
-        draft.manifest = place_robot_and_cameras(draft.folder, draft.manifest, newcomer=robot)
+        draft.manifest = place_robot_and_cameras(draft.folder, draft.manifest, new_robot=robot)
         if not was_scanned:  # A scanned robot's shadow is already part of the scene's light fit.
             manifest = scene.manifest.model_copy(update={"robot": robot})
             light = fit_lamp(replace(scene, folder=draft.folder, manifest=manifest), source, scene_from_world)

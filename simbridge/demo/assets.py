@@ -157,11 +157,7 @@ def paint_bowl_side(ground: Color, ink: Color, rim_first: bool) -> np.ndarray:
 
 
 def make_box(length: float = 0.08, width: float = 0.05, height: float = 0.11) -> list[TexturedSurface]:
-    front, side, top = (
-        paint_carton_front(),
-        paint_carton_side(),
-        paint_carton_top(),
-    )
+    front, side, top = paint_carton_front(), paint_carton_side(), paint_carton_top()
     return make_cuboid(
         (-length / 2, -width / 2, 0), (length / 2, width / 2, height), [front, side, front, side, top, top]
     )

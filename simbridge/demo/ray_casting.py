@@ -73,10 +73,7 @@ class RayCaster:
     """Renders diffuse surfaces. Their color does not depend on the view, so lighting is baked once."""
 
     def __init__(
-        self,
-        furniture: Sequence[TexturedSurface],
-        room: Sequence[TexturedSurface],
-        rng: np.random.Generator,
+        self, furniture: Sequence[TexturedSurface], room: Sequence[TexturedSurface], rng: np.random.Generator
     ):
         surfaces = [*furniture, *room]
         self._scene = _make_raycasting_scene(surfaces)

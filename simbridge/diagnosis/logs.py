@@ -14,9 +14,9 @@ from simbridge.diagnosis.faults import ParameterValues
 from simbridge.randomization.parameters import parse_parameter_key
 from simbridge.randomization.ranges import Ranges, parse_range_overrides
 from simbridge.rollout.env_spec import EnvSpec
-from simbridge.rollout.episode import EPISODE_METRICS, INITIAL_STATE_COLUMNS
+from simbridge.rollout.episode import EPISODE_METRICS
 from simbridge.rollout.failures import PHYSICAL_FAILURES
-from simbridge.tables.result_columns import DOMAINS
+from simbridge.tables.result_columns import DOMAINS, INITIAL_STATE_COLUMNS
 from simbridge.tables.rows import (
     BLANK_WORDS,
     OUTCOMES,

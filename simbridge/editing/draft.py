@@ -109,10 +109,10 @@ class Draft:
             path.unlink()
             self.update_manifest(background=background.model_copy(update={"collision": None}))
 
-    def place_robot(self, newcomer: Robot | None = None) -> None:
+    def place_robot(self, new_robot: Robot | None = None) -> None:
         """Place the robot and the cameras as `plan_placement` does, and store its warnings."""
         with report_if_slow("Placing the robot"):
-            self.manifest, warnings = plan_placement(self.folder, self.manifest, newcomer)
+            self.manifest, warnings = plan_placement(self.folder, self.manifest, new_robot)
         self.add_warnings(*warnings)
 
     def rename_in_warnings(self, old: str, new: str) -> None:
@@ -161,11 +161,11 @@ def revise_scene(scene: Path, out: Path | None = None) -> Iterator[Draft]:
 
 
 def finalize_scene(
-    folder: Path, manifest: Manifest, device: str = "auto", newcomer: Robot | None = None
+    folder: Path, manifest: Manifest, device: str = "auto", new_robot: Robot | None = None
 ) -> Manifest:
     """Finish a build or an edit: place the robot and the cameras, and write the manifest and the report."""
     draft = Draft(folder, manifest)
-    draft.place_robot(newcomer)
+    draft.place_robot(new_robot)
     write_manifest(folder, draft.manifest)
     with report_if_slow("Writing the report"):
         write_scene_report(load_scene(folder, device))

@@ -16,8 +16,8 @@ from simbridge.envs.env import SceneEnv
 from simbridge.evaluation.results import Results
 from simbridge.pages.html import write_page
 from simbridge.rendering.camera_placement import resize_camera
-from simbridge.rollout.episode import INITIAL_STATE_COLUMNS, SceneTask, describe_initial_state
-from simbridge.tables.result_columns import RESULTS_LAYOUT
+from simbridge.rollout.episode import SceneTask, describe_initial_state
+from simbridge.tables.result_columns import INITIAL_STATE_COLUMNS, RESULTS_LAYOUT
 from simbridge.tables.rows import NAME_COLUMNS, Row, read_rows
 from simbridge.tables.writing import write_csv, write_xlsx
 

@@ -13,8 +13,9 @@ from simbridge.evaluation.comparisons import Comparison, compare_policies
 from simbridge.evaluation.grading import Grade, describe_grades, find_worst_level
 from simbridge.policies.guard import EpisodeError
 from simbridge.rollout.env_spec import EnvSpec
-from simbridge.rollout.episode import INITIAL_STATE_COLUMNS, Episode, SceneTask
+from simbridge.rollout.episode import Episode, SceneTask
 from simbridge.rollout.failures import ALL_FAILURES
+from simbridge.tables.result_columns import INITIAL_STATE_COLUMNS
 
 MAX_REASONS_PER_POLICY = 3
 

@@ -14,11 +14,6 @@ from simbridge.policies.guard import EpisodeError, InfrastructureError, PolicyEr
 from simbridge.robots.control_modes import ControlMode
 from simbridge.rollout.failures import OUT_OF_BOUNDS, SHORTCUT
 
-# `episodes.csv` and the sheet of real trials identify an initial state by these. Poses are in the base frame.
-INITIAL_STATE_COLUMNS = (
-    *("instruction", "seconds"),
-    *("target_xyz_m", "target_yaw_rad", "goal_xyz_m", "joints_rad"),
-)
 EPISODE_METRICS = ("tracking_error_rad", "brightness", "warmth")  # docs/diagnosis.md defines them.
 
 

@@ -18,8 +18,7 @@ from reconstruct.scene.manifest import Manifest, PhysicalValue, SceneObject, Sup
 from simbridge.editing.draft import Draft, FitDependencies
 from simbridge.randomization.ranges import find_object_support
 from simbridge.sim.world import World
-from simbridge.sysid import contact_exploration as planning
-from simbridge.sysid import validation
+from simbridge.sysid import contact_exploration, validation
 from simbridge.sysid.contact_fit import ContactFit, ContactTestbed, fit_contact
 from simbridge.sysid.logs import ObjectRun, read_object_runs
 from simbridge.sysid.validation import HELD_OUT_SHARE, CalibrationResult, Estimate, accept_fit
@@ -127,17 +126,23 @@ def explore_contact(
     entry = _find_rigid_object(manifest, name)
     rng = np.random.default_rng(seed)
     with closing(World(folder, manifest)) as world:
-        prior = planning.sample_prior(world, entry)
-        candidates = planning.list_experiments(world, entry, prior[0, 0], speed)
-        run_up = planning.scale_run_up(world)
+        prior = contact_exploration.sample_prior(world, entry)
+        candidates = contact_exploration.list_experiments(world, entry, prior[0, 0], speed)
+        run_up = contact_exploration.scale_run_up(world)
         start = transform_points(world.robot.base_from_scene, np.array(entry.scene_from_object)[:3, 3])
-    chosen = planning.choose_experiments(candidates, prior, runs)
+    chosen = contact_exploration.choose_experiments(candidates, prior, runs)
     rows = [_experiment_to_row(number, experiment) for number, experiment in enumerate(chosen, start=1)]
     if out is not None:
         write_csv(out, rows)
-    random_plans = [planning.sample_experiments(candidates, runs, rng) for _ in range(RANDOM_PLANS)]
-    random = np.mean([planning.predict_uncertainty_ratios(plan, prior) for plan in random_plans], axis=0)
-    ratios = zip(REQUIRED_RUNS, planning.predict_uncertainty_ratios(chosen, prior), random, strict=True)
+    random_plans = [
+        contact_exploration.sample_experiments(candidates, runs, rng) for _ in range(RANDOM_PLANS)
+    ]
+    random = np.mean(
+        [contact_exploration.predict_uncertainty_ratios(plan, prior) for plan in random_plans], axis=0
+    )
+    ratios = zip(
+        REQUIRED_RUNS, contact_exploration.predict_uncertainty_ratios(chosen, prior), random, strict=True
+    )
     return {
         "object": entry.name,
         "support": find_object_support(manifest, entry).name,
@@ -169,7 +174,7 @@ def format_contact_exploration(result: CalibrationResult) -> str:
     ) + validation.format_uncertainty_left(result, "random runs")
 
 
-def _experiment_to_row(number: int, experiment: planning.Experiment) -> CalibrationResult:
+def _experiment_to_row(number: int, experiment: contact_exploration.Experiment) -> CalibrationResult:
     slide = {"speed_m_s": experiment.speed, "heading_rad": experiment.heading, "room_m": experiment.room}
     return (
         {"run": number, "kind": "slide" if experiment.speed else "drop"}

@@ -18,6 +18,8 @@ REMARK_COLUMN = re.compile("note|comment|remark|observation|description|reason|f
 
 # The time limit and the initial state of a trial, as `eval` writes them in its sheet and its episodes.
 START_COLUMNS = ("seconds", "target_xyz_m", "target_yaw_rad", "goal_xyz_m", "joints_rad")
+# `episodes.csv` and the sheet of real trials identify an initial state by these. Poses are in the base frame.
+INITIAL_STATE_COLUMNS = ("instruction", *START_COLUMNS)
 NAMING_COLUMNS = (*NAME_COLUMNS, "domain", "seed", "episode", "trial", "task_version")
 # These columns describe a trial's outcome, and do not identify the trial.
 OUTCOME_COLUMNS = (
@@ -144,9 +146,7 @@ RESULTS_LAYOUT = TableLayout(
     "policy and task",
     lambda columns: _has_column(columns, "policy") and _has_column(columns, "task"),
     is_read=lambda column: column in _CANONICAL or column == "domain",
-    may_be_merged=lambda column: (
-        resolve_alias(column) in (*NAMING_COLUMNS, *START_COLUMNS, "trials", "instruction")
-    ),
+    may_be_merged=lambda column: resolve_alias(column) in (*NAMING_COLUMNS, *INITIAL_STATE_COLUMNS, "trials"),
     is_name=lambda column: resolve_alias(column) in NAME_COLUMNS,
     # A line of two cells, such as "Task, lift", is more likely part of a title than a header.
     other_headers=(

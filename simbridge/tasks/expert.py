@@ -8,7 +8,14 @@ import numpy as np
 
 from reconstruct.core.transforms import pose_from_xyzw, transform_points
 from simbridge.core.poses import compute_pose_delta
-from simbridge.robots import control_modes as modes
+from simbridge.robots.control_modes import (
+    ARM,
+    GOAL_POSITION,
+    GRIPPER,
+    TARGET_POSITION,
+    TARGET_XYZW,
+    join_groups,
+)
 from simbridge.sim.actions import compute_delta_scale, encode_opening
 from simbridge.sim.world import World
 
@@ -62,16 +69,16 @@ class Expert(ABC):
     def __call__(self, observation: Mapping[str, np.ndarray]) -> np.ndarray:
         pose, state = observation["tool_pose"], observation["state"]
         base_from_tool = pose_from_xyzw(pose[:3], pose[3:])
-        base_from_target = pose_from_xyzw(state[modes.TARGET_POSITION], state[modes.TARGET_XYZW])
+        base_from_target = pose_from_xyzw(state[TARGET_POSITION], state[TARGET_XYZW])
         now = ExpertObservation(
             tool=self._scene_from_base @ base_from_tool,
             opening=float(1 - observation["gripper"][0]) * self.gripper.max_opening,
             target=self._scene_from_base @ base_from_target,
-            goal=transform_points(self._scene_from_base, state[modes.GOAL_POSITION]),
+            goal=transform_points(self._scene_from_base, state[GOAL_POSITION]),
             angle_tolerance=self._angle_tolerance,
         )
         command = self.decide(now)
         delta = compute_pose_delta(base_from_tool, self._base_from_scene @ command.tool) / self._scale
         delta /= max(1.0, float(np.linalg.norm(delta[:3])) / command.speed, float(np.linalg.norm(delta[3:])))
         opening = encode_opening(self.gripper, command.opening)
-        return modes.join_groups({modes.ARM: delta, modes.GRIPPER: opening}).astype(np.float32)
+        return join_groups({ARM: delta, GRIPPER: opening}).astype(np.float32)

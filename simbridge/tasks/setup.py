@@ -15,7 +15,7 @@ from reconstruct.scene.mass_properties import get_mass_range
 from simbridge.core.poses import apply_pose_delta
 from simbridge.randomization.domain_params import DomainParams
 from simbridge.sim import clearance
-from simbridge.sim import layout_randomization as layout
+from simbridge.sim.layout_randomization import add_distractors, perturb_layout
 from simbridge.sim.world import World
 from simbridge.tasks.episode import TaskEpisode
 from simbridge.tasks.isolation import pickle_class
@@ -120,13 +120,13 @@ def start_episode(
     world = context.world
     target_index = None if context.target is None else context.target.index
     world.rebuild(conditions)
-    layout.perturb_layout(world, but=target_index)
+    perturb_layout(world, but=target_index)
     for index, pose in given.object_poses.items():
         world.place_object(index, pose)
     sampler = _InitialStateSampler(context, setup.ready_joints)
     episode = sampler.complete(given, rng, setup.feasible) if given else sampler.sample(rng, setup.feasible)
     start = episode.start
-    layout.add_distractors(world, [start.scene_from_approach[:3, 3], start.goal])
+    add_distractors(world, [start.scene_from_approach[:3, 3], start.goal])
     if not given:  # A given state is kept exactly, and its objects stay awake so that they can fall.
         for _ in range(world.control.count_steps(SETTLE_TIME_S)):
             world.advance(world.robot.make_targets(start.joints, world.robot.model.gripper.max_opening))

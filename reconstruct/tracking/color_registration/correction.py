@@ -13,9 +13,9 @@ import numpy as np
 
 from reconstruct.scans.pyramid import make_frame_thumbnail, measure_depth_disagreement
 from reconstruct.scans.scan import Recalibration, Scan, StoredFrame
-from reconstruct.tracking import feature_matching as features
 from reconstruct.tracking.color_registration.camera_model import CameraMotion, ColorCamera
 from reconstruct.tracking.color_registration.samples import FrameSample, make_depth_pyramid
+from reconstruct.tracking.feature_matching import FEATURE_SIDE_PX, detect_features, match_features
 from reconstruct.tracking.icp_odometry import align_rgbd
 from reconstruct.tracking.twists import pose_to_twist
 
@@ -80,11 +80,11 @@ def choose_convention_without_poses(
             zoom, camera = convention.split(cameras[index])
             recalibration = Recalibration(camera.zoom, zoom, camera.color_from_depth)
             frame = replace(scan.stored[index], recalibration=recalibration).load()
-            keypoints = features.detect_features(make_frame_thumbnail(frame, features.FEATURE_SIDE_PX))
+            keypoints = detect_features(make_frame_thumbnail(frame, FEATURE_SIDE_PX))
             views.append((keypoints, make_depth_pyramid(samples[index].with_depth_zoom(zoom)), camera))
         row = []
         for (source_features, source, first), (target_features, target, second) in pairwise(views):
-            if (match := features.match_features(source_features, target_features)) is None:
+            if (match := match_features(source_features, target_features)) is None:
                 row.append(np.nan)
                 continue
             color_from_source = match.target_from_source @ first.color_from_depth

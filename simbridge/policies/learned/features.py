@@ -11,7 +11,16 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from simbridge.policies.learned.spec import TrainedPolicySpec
-from simbridge.robots import control_modes as modes
+from simbridge.robots.control_modes import (
+    ARM,
+    GOAL_POSITION,
+    POSE_SIZE,
+    TARGET_POSITION,
+    TARGET_XYZW,
+    TOOL_DELTA_NAMES,
+    join_groups,
+    split_groups,
+)
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -44,7 +53,7 @@ def compute_base_from_axes(spec: TrainedPolicySpec, batch: Arrays) -> np.ndarray
         return Rotation.from_quat(batch["tool_pose"][:, 3:]).as_matrix()
     rotvecs = np.zeros((len(batch["tool_pose"]), 3))
     if spec.axes == "goal":
-        to_goal = batch["state"][:, modes.GOAL_POSITION] - batch["state"][:, modes.TARGET_POSITION]
+        to_goal = batch["state"][:, GOAL_POSITION] - batch["state"][:, TARGET_POSITION]
         rotvecs[:, 2] = np.arctan2(to_goal[:, 1], to_goal[:, 0])
     return Rotation.from_rotvec(rotvecs).as_matrix()
 
@@ -59,14 +68,14 @@ def _encode_vector(spec: TrainedPolicySpec, batch: Arrays, axes: np.ndarray) -> 
         parts.append(batch["joint_velocities"])
     if "state" in spec.inputs:
         state = batch["state"]
-        goal, target = state[:, modes.GOAL_POSITION], state[:, modes.TARGET_POSITION]
+        goal, target = state[:, GOAL_POSITION], state[:, TARGET_POSITION]
         offsets = np.stack([goal - position, target - position, goal - target], axis=1) @ axes
         parts += [offsets / LENGTH_SCALE_M, np.tanh(offsets / FINE_LENGTH_SCALE_M)]
-        tool_from_target = tool.swapaxes(1, 2) @ Rotation.from_quat(state[:, modes.TARGET_XYZW]).as_matrix()
+        tool_from_target = tool.swapaxes(1, 2) @ Rotation.from_quat(state[:, TARGET_XYZW]).as_matrix()
         # The yaw is doubled because a gripper and most objects look the same after half a turn.
         double_yaw = 2 * np.arctan2(tool_from_target[:, 1, :1], tool_from_target[:, 0, :1])
         parts += [tool_from_target[..., :2], np.sin(double_yaw), np.cos(double_yaw)]
-        others = state[:, modes.TARGET_XYZW.stop :].reshape(len(state), -1, modes.POSE_SIZE)[..., :3]
+        others = state[:, TARGET_XYZW.stop :].reshape(len(state), -1, POSE_SIZE)[..., :3]
         others = (others - position[:, None]) @ axes / LENGTH_SCALE_M
         parts += [axes[:, :2, 0], others * np.exp(-np.linalg.norm(others, axis=2, keepdims=True))]
         parts.append(2 * (axes.swapaxes(1, 2) @ tool))
@@ -89,13 +98,13 @@ def _select_nearest_points(offsets: np.ndarray, count: int) -> np.ndarray:
 
 
 def count_output_values(spec: TrainedPolicySpec) -> int:
-    return len(modes.TOOL_DELTA_NAMES if spec.action_space.startswith("tool") else spec.action_names)
+    return len(TOOL_DELTA_NAMES if spec.action_space.startswith("tool") else spec.action_names)
 
 
 def encode_actions(spec: TrainedPolicySpec, batch: Arrays, actions: np.ndarray) -> np.ndarray:
     """Convert action chunks to the relative motions that the network is trained to predict."""
-    terms = modes.split_groups(actions)
-    values = terms[modes.ARM]
+    terms = split_groups(actions)
+    values = terms[ARM]
     if spec.action_space == "joint_position":
         values = values - batch["joint_positions"][:, None]
     if spec.action_space == "tool_pose":
@@ -105,13 +114,13 @@ def encode_actions(spec: TrainedPolicySpec, batch: Arrays, actions: np.ndarray) 
         values = np.concatenate([shifts, rotations.as_rotvec().reshape(shifts.shape)], axis=-1)
     if spec.action_space.startswith("tool"):
         values = _rotate_deltas(values, compute_base_from_axes(spec, batch))
-    return modes.join_groups(terms | {modes.ARM: values}).astype(np.float32)
+    return join_groups(terms | {ARM: values}).astype(np.float32)
 
 
 def decode_actions(spec: TrainedPolicySpec, batch: Arrays, outputs: np.ndarray) -> np.ndarray:
     """Convert the network's outputs to action chunks, clipped to the bounds of the action space."""
-    terms = modes.split_groups(outputs)
-    values = terms[modes.ARM]
+    terms = split_groups(outputs)
+    values = terms[ARM]
     if spec.action_space.startswith("tool"):
         values = _rotate_deltas(values, compute_base_from_axes(spec, batch).swapaxes(1, 2))
     if spec.action_space == "tool_pose":
@@ -121,7 +130,7 @@ def decode_actions(spec: TrainedPolicySpec, batch: Arrays, outputs: np.ndarray) 
         values = np.concatenate([values[..., :3] + batch["tool_pose"][:, None, :3], xyzw], axis=-1)
     if spec.action_space == "joint_position":
         values = values + batch["joint_positions"][:, None]
-    actions = modes.join_groups(terms | {modes.ARM: values})
+    actions = join_groups(terms | {ARM: values})
     return actions.clip(spec.action_low, spec.action_high).astype(np.float32)
 
 
