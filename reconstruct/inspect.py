@@ -21,7 +21,7 @@ from reconstruct.scans.pyramid import make_frame_thumbnail
 from reconstruct.scans.scan import Scan
 from reconstruct.scans.validation import (
     check_buildable,
-    list_quality_warnings,
+    describe_scan_problems,
     measure_depth_mismatch,
     measure_depth_stats,
     measure_path_extent,
@@ -111,7 +111,7 @@ def _inspect(scan: Scan) -> tuple[ScanSummary, ScanPreview | None]:
     if poses is not None:
         mismatch = measure_depth_mismatch(lambda index: _load_depth(posed, index), poses, stats.median)
         preview = _make_preview(posed, poses)
-    warnings = [*posed.warnings, *list_quality_warnings(stats, poses, mismatch)]
+    warnings = [*posed.warnings, *describe_scan_problems(stats, poses, mismatch)]
     warnings += _list_blur_warnings(blur, blurred)
     first = scan[color[0]]
     assert first.color is not None

@@ -89,7 +89,7 @@ def measure_depth_mismatch(
     return float(np.median(overlapping)) if overlapping else None
 
 
-def list_quality_warnings(
+def describe_scan_problems(
     stats: DepthStats, poses: np.ndarray | None, mismatch: float | None
 ) -> Iterator[BuildWarning]:
     """Yield warnings about implausible or sparse depth, too little motion, and frames that disagree."""

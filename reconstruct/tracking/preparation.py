@@ -92,7 +92,7 @@ def prepare_frames(
     mismatch = validation.measure_depth_mismatch(
         lambda n: (views[n].depth, views[n].intrinsics), refined, depth
     )
-    scan = scan.with_warnings(*refiner.warnings, *validation.list_quality_warnings(stats, poses, mismatch))
+    scan = scan.with_warnings(*refiner.warnings, *validation.describe_scan_problems(stats, poses, mismatch))
     for warning in scan.warnings:  # Print them early, since the user may want to stop the build.
         console.print(f"Check the scan: {warning}")
     if selection.blurred:

@@ -45,7 +45,7 @@ class StudyResult:
     def record_failure(self, name: str, error: Exception) -> None:
         outcome = StepOutcome.from_error(name, error)
         self.steps.append(outcome)
-        logger.warning("Going on without %s. %s", name, outcome.reason)
+        logger.warning("Continuing without %s. %s", name, outcome.reason)
 
     @contextmanager
     def run_step(self, name: str) -> Iterator[None]:

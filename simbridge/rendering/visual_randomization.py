@@ -14,7 +14,7 @@ from scipy.spatial.transform import Rotation
 from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.shadows import Lighting
 from reconstruct.core.pinhole import make_pixel_rays
-from reconstruct.core.transforms import invert
+from reconstruct.core.transforms import invert, transform_points
 from reconstruct.scene.entities import BACKGROUND_INDEX, EntityTable
 from reconstruct.scene.manifest import Camera, Support
 from reconstruct.scene.supports import is_over_support
@@ -68,7 +68,7 @@ class RandomizedRenderer:
         if "rgb" in kinds:
             matrices = self._make_color_matrices(params)
             for index, pose in enumerate(cameras.astype(np.float32)):
-                in_scene = points[index] @ pose[:3, :3].T + pose[:3, 3]
+                in_scene = transform_points(pose, points[index])
                 rgb = self._recolor(views[index], in_scene, matrices)
                 if params.changes("light_x_rad", "light_y_rad"):
                     gain = compute_relighting_gains(in_scene, pose[:3, 3], stored_lighting, lighting)

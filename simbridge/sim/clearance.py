@@ -37,9 +37,9 @@ def measure_surface_height(world: World, point: np.ndarray, ceiling: float) -> f
     return float(max([measure_static_heights(world, point[None], ceiling)[0], *tops]))
 
 
-def list_obstacles(world: World, but: int | None = None) -> list[int]:
-    """Return the bodies of the static geometry and of all objects except the one with index `but`."""
-    return world.statics + [body for index, body in enumerate(world.objects) if index != but]
+def list_obstacles(world: World, excluded: int | None = None) -> list[int]:
+    """Return the bodies of the static geometry and of all objects except the one with index `excluded`."""
+    return world.statics + [body for index, body in enumerate(world.objects) if index != excluded]
 
 
 def is_arm_clear(world: World, bodies: Iterable[int]) -> bool:

@@ -24,11 +24,13 @@ DISTRACTOR_SPREAD_M = 0.2  # They lie up to this much farther away.
 MAX_PLACEMENT_ATTEMPTS = 40
 
 
-def perturb_layout(world: World, but: int | None) -> None:
-    """Move the fixtures, and the objects except the one with index `but`."""
+def perturb_layout(world: World, excluded: int | None) -> None:
+    """Move the fixtures, and the objects except the one with index `excluded`."""
     manifest = world.manifest
     bodies = [("fixture", *pair) for pair in zip(manifest.fixtures, world.fixtures, strict=True)]
-    bodies += [("object", entry, world.objects[i]) for i, entry in enumerate(manifest.objects) if i != but]
+    bodies += [
+        ("object", entry, world.objects[i]) for i, entry in enumerate(manifest.objects) if i != excluded
+    ]
     for kind, entry, body in bodies:
         offset = world.conditions.get_vector(kind + "_{}", ("x_m", "y_m", "yaw_rad"), entry.name)
         if offset.any():

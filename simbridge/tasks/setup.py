@@ -120,7 +120,7 @@ def start_episode(
     world = context.world
     target_index = None if context.target is None else context.target.index
     world.rebuild(conditions)
-    perturb_layout(world, but=target_index)
+    perturb_layout(world, excluded=target_index)
     for index, pose in given.object_poses.items():
         world.place_object(index, pose)
     sampler = _InitialStateSampler(context, setup.ready_joints)

@@ -81,7 +81,7 @@ def train(
         learner = make_learner(setup, folder, workers, device, adr, not saved, stack)
         if saved:
             learner.restore(saved["learner"])
-            logger.info("Going on from step %d of %d.", learner.step, config.step_count)
+            logger.info("Resuming from step %d of %d.", learner.step, config.step_count)
         stored_row: CurveRow | None = saved.get("kept")
         ends = _divide_steps(config.step_count, CURVE_POINTS)
         if saved:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reconstruct.core.pinhole import make_intrinsics
+from reconstruct.core.transforms import transform_points
 from reconstruct.tracking.twists import pose_to_twist, twist_to_pose, view_distances
 
 # The parameters, in the order of a Gauss-Newton step.
@@ -66,7 +67,7 @@ class ColorCamera:
     def project(self, points: np.ndarray, intrinsics: np.ndarray, motion: CameraMotion) -> "Projection":
         """Project (N, 3) points of the depth camera into a photo that has these stated intrinsics."""
         matrix = self.extrinsics(motion)
-        local = points @ matrix[:3, :3].T + matrix[:3, 3]
+        local = transform_points(matrix, points)
         local[:, 2] = np.maximum(local[:, 2], 1e-3)
         estimated = intrinsics @ self.zoom
         pixels = local[:, :2] / local[:, 2:] * estimated.diagonal()[:2] + estimated[:2, 2]
