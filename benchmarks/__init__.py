@@ -1,1 +1,1 @@
-"""What `scripts/benchmark` runs. It is not installed with the project."""
+"""The benchmarks that `scripts/benchmark` runs. They are not installed with the project."""

@@ -11,15 +11,15 @@ import torch
 
 from benchmarks.records import update_record
 
-# Each part is the function of its name in the module beside it, which is imported only if the part is run.
+# Each group maps its parts to their modules. A part is the function of that name, imported only when it runs.
 # It takes the data folder and the output folder, and yields `timing.Rows`. The rows are saved in
 # OUT/<part>.json, beside any details that the part itself has written there.
 GROUPS = {
     "product": dict.fromkeys(["builds", "held_out", "push", "demo", "lift", "correlation"], "product"),
     "scans": dict.fromkeys(["tracking", "disturbed", "long_scans"], "scans"),
     "scenes": {
-        "tabletops": "objects",
-        "physics": "objects",
+        "tabletops": "tabletop_accuracy",
+        "physics": "tabletop_accuracy",
         "robot_base": "calibration",
         "cameras": "calibration",
     },
@@ -40,11 +40,11 @@ GROUPS = {
         "exploration": "hidden_motors",
         "contact_exploration": "hidden_contacts",
         "identified_coverage": "identified_intervals",
-        "planted_faults": "faults",
+        "planted_faults": "planted_faults",
     },
     "twin": dict.fromkeys(["twin", "retrained"], "twin.study"),
     "batches": {
-        "killed_batch": "kills",
+        "killed_batch": "killed_batch",
         "second_worker": "workers",
         "memory": "workers",
         "installs": "installs",
@@ -68,7 +68,7 @@ GROUPS = {
     },
 }
 PARTS = {part: module for group in GROUPS.values() for part, module in group.items()}
-# The folders of the data that parts read, with the parts that cannot run without them.
+# Each subfolder of the data folder, with the parts that cannot run without it.
 DATA_FOLDERS = {
     "scans": [
         *("builds", "held_out", "push", "real_objects", "real_lifts", "segmentation_cost"),
@@ -86,8 +86,9 @@ DATA_FOLDERS = {
 PACKAGES = ("torch", "numpy", "gsplat", "cuda-core", "pybullet", "open3d", "open3d-cpu")
 
 
-def machine() -> str:
-    facts = [f"{_processor()}, {torch.get_num_threads()} threads on {os.cpu_count()} cores"]
+def describe_machine() -> str:
+    """Describe the processor, the GPU and the package versions in one line."""
+    facts = [f"{_get_processor_name()}, {torch.get_num_threads()} threads on {os.cpu_count()} cores"]
     if torch.cuda.is_available():
         facts.append(torch.cuda.get_device_name())
     facts.append(f"Python {platform.python_version()}")
@@ -99,7 +100,7 @@ def machine() -> str:
     return "; ".join(facts)
 
 
-def _processor() -> str:
+def _get_processor_name() -> str:
     listing = Path("/proc/cpuinfo")
     lines = listing.read_text().splitlines() if listing.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
@@ -135,20 +136,20 @@ def run_part(name: str, data: Path, out: Path) -> None:
         complete = True
     finally:
         cells = {"columns": table[0], "rows": table[1:]} if table else {}
-        update_record(record, part=name, machine=machine(), complete=complete, **cells)
+        update_record(record, part=name, machine=describe_machine(), complete=complete, **cells)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     folders = ", ".join(f"{folder}/" for folder in DATA_FOLDERS)
-    parser.add_argument("data", type=Path, help=f"a folder with those of {folders} that the parts need")
-    parser.add_argument("-o", "--out", type=Path, required=True, help="where results and scenes are left")
+    parser.add_argument("data", type=Path, help=f"the data folder; each part needs some of {folders}")
+    parser.add_argument("-o", "--out", type=Path, required=True, help="the folder for results and scenes")
     parser.add_argument("--only", nargs="+", choices=[*GROUPS, *PARTS], default=list(GROUPS))
     options = parser.parse_args()
     if not options.data.is_dir():
         parser.error(f"{options.data} is not a folder")
     options.out.mkdir(parents=True, exist_ok=True)
-    print(machine())
+    print(describe_machine())
     for name in (part for choice in options.only for part in GROUPS.get(choice, [choice])):
         print(f"\n## {name}\n", flush=True)
         run_part(name, options.data, options.out)

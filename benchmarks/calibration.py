@@ -1,4 +1,4 @@
-"""Calibration, against generated truth and the real xArm7."""
+"""Measure calibration errors on a generated tabletop and on real views of an xArm7."""
 
 import json
 import shutil
@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.objects import INTRINSICS, SEEDS, SIZE, built, viewpoints
 from benchmarks.product import simbridge
+from benchmarks.tabletop_accuracy import INTRINSICS, SEEDS, SIZE, build_crowded_scene, make_test_poses
 from benchmarks.timing import Rows
 from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.scans.intrinsics import parse_calibration
@@ -23,11 +23,11 @@ from simbridge.scene import load_scene
 
 
 def robot_base(data: Path, out: Path) -> Rows:
-    """The masks are used only here, to score the result."""
+    """Compare `calibrate robot` with the data's reference pose. The masks are used only for the IoU."""
     views, urdf = data / "robot_views" / "xarm7", data / "robots" / "xarm7" / "xarm7.urdf"
     run = simbridge("calibrate", "robot", views, "--robot", urdf, "--joints", views / "joints.csv", "--json")
     figures, reference = json.loads(run.stdout), np.loadtxt(views / "reference_base_from_camera.txt")
-    found, tree = np.array(figures["base_from_camera"]), read_robot_description(str(urdf)).tree
+    estimate, tree = np.array(figures["base_from_camera"]), read_robot_description(str(urdf)).tree
     postures, intrinsics = (
         read_postures(str(views / "joints.csv"), tree),
         parse_calibration(views / "camera_info.yaml").matrix,
@@ -35,11 +35,13 @@ def robot_base(data: Path, out: Path) -> Rows:
     overlaps = []
     for frame, figure in zip(postures, pose_robot_meshes(tree, list(postures.values())), strict=True):
         mask = np.array(Image.open(views / f"mask_{frame}.png").convert("L")) > 0
-        drawn = (figure.render_depth(pose, intrinsics, mask.shape) > 0 for pose in (found, reference))
-        overlaps.append([(each & mask).sum() / (each | mask).sum() for each in drawn])
+        silhouettes = (
+            figure.render_depth(pose, intrinsics, mask.shape) > 0 for pose in (estimate, reference)
+        )
+        overlaps.append([(each & mask).sum() / (each | mask).sum() for each in silhouettes])
     (at_base, degrees), (at_camera, _) = (
-        _apart(*map(np.linalg.inv, (found, reference))),
-        _apart(found, reference),
+        _format_pose_error(*map(np.linalg.inv, (estimate, reference))),
+        _format_pose_error(estimate, reference),
     )
     spans = (f"{min(column):.2f} to {max(column):.2f}" for column in zip(*overlaps, strict=True))
     yield ["At the base", "At the camera", "Angle", "Residual", "IoU", "The reference's", "Time"]
@@ -54,12 +56,16 @@ def robot_base(data: Path, out: Path) -> Rows:
 
 
 def cameras(data: Path, out: Path) -> Rows:
-    """Each has a gain, a white balance and a gamma of its own. Its colours are scored on the other views."""
+    """Calibrate cameras with a random gain, white balance and gamma, and score color on the other views."""
     yield ["View", "Position", "Angle", "Error of the colours alone", "Against photos", "With no change"]
-    (tabletop, scene), random, poses = built(out, SEEDS[0]), np.random.default_rng(0), viewpoints(0.7)
-    studio, copy, frame = make_ray_caster(tabletop), out / "calibrated", out / "frame.png"
+    (tabletop, scene), random, poses = (
+        build_crowded_scene(out, SEEDS[0]),
+        np.random.default_rng(0),
+        make_test_poses(0.7),
+    )
+    ray_caster, copy, frame = make_ray_caster(tabletop), out / "calibrated", out / "frame.png"
     shots = [
-        studio.cast(pose[:3, 3], make_pixel_rays(INTRINSICS, SIZE[::-1]) @ pose[:3, :3].T)[0]
+        ray_caster.cast(pose[:3, 3], make_pixel_rays(INTRINSICS, SIZE[::-1]) @ pose[:3, :3].T)[0]
         for pose in poses
     ]
     photos = np.array(shots)
@@ -83,9 +89,9 @@ def cameras(data: Path, out: Path) -> Rows:
             before, after = (np.abs(ours - wanted)[others].mean() for ours in (renders, mapped))
             errors.append(f"{before:.1f} to {after:.1f} ({1 - after / before:.0%})")
         errors.append(f"{np.abs(renders - 255 * photos)[others].mean():.1f}")
-        yield [str(number + 1), *_apart(np.array(camera.mount_from_camera), truth), *errors]
+        yield [str(number + 1), *_format_pose_error(np.array(camera.mount_from_camera), truth), *errors]
 
 
-def _apart(pose: np.ndarray, other: np.ndarray) -> tuple[str, str]:
+def _format_pose_error(pose: np.ndarray, other: np.ndarray) -> tuple[str, str]:
     distance, angle = np.linalg.norm(compute_pose_delta(pose, other).reshape(2, 3), axis=1)
     return f"{1000 * distance:.1f} mm", f"{np.degrees(angle):.2f}°"

@@ -1,12 +1,12 @@
-"""The policy whose evaluation is timed. Workers import it, so it loads nothing but NumPy."""
+"""The policies whose evaluation is timed. Workers import this module, so it loads only NumPy."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 
-class Wanderer:
-    """Sees both cameras at every step, but acts on its seed alone, so renderers get the same episodes."""
+class RandomCameraPolicy:
+    """Requests both cameras at every step but ignores them, so every renderer gets the same episodes."""
 
     observations = ("rgb_fixed", "rgb_wrist")
 
@@ -17,8 +17,8 @@ class Wanderer:
         return self._rng.uniform(-0.5, 0.5, 7)
 
 
-class Glancer(Wanderer):
-    """Looks once a second, at small pictures, so that thousands of episodes take minutes."""
+class ChunkedCameraPolicy(RandomCameraPolicy):
+    """Requests small images once per second, so that thousands of episodes take minutes."""
 
     image_size = 64
 

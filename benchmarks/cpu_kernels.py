@@ -1,4 +1,4 @@
-"""A training step on one thread and on two, and how near each main CPU kernel is to the machine's limits."""
+"""Time a training step on one and two threads, and compare the CPU kernels with the hardware's limits."""
 
 import ctypes
 import os
@@ -16,12 +16,12 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from benchmarks.cpu_work import Work, drawing_work, fusion_work, training_work
-from benchmarks.fusion_frames import TRUNCATION, VOXEL, scans_to_fuse
-from benchmarks.product import built
-from benchmarks.scenes import Splats
-from benchmarks.steps import OurStep
-from benchmarks.timing import Rows, Times, agreement, in_turns, now
+from benchmarks.cpu_work import KernelCost, count_fusion_cost, count_rendering_cost, count_training_cost
+from benchmarks.fusion_frames import TRUNCATION_M, VOXEL_SIZE_M, read_fusion_views
+from benchmarks.product import build_real_scene
+from benchmarks.splat_scenes import SplatScene
+from benchmarks.timing import Rows, Times, read_clock, require_agreement, time_alternately
+from benchmarks.training_step import TrainingStep
 from cuda_kernels.backends.cpu import CPU, CpuBackend
 from cuda_kernels.batch_renderer import BatchRenderer
 from cuda_kernels.morton import compute_morton_order
@@ -31,30 +31,33 @@ from reconstruct.splats.photos import make_photos
 from reconstruct.splats.training import DEFAULT_RASTERIZER, compute_gradients
 from simbridge.scene import load_scene
 
-SIZE = (480, 640)
+IMAGE_SHAPE = (480, 640)
 FRAMES = 8
 ROUNDS = 15
 STREAMED_FLOATS = 1 << 26  # In each of two arrays: far more than any cache holds.
 
 
 def threads(data: Path, out: Path) -> Rows:
+    """Time a training step on one thread and on two, after checking that the gradients are equal."""
     yield ["Splats", "One thread", "Two threads", "Ratio", "Agreement"]
-    for splats, _ in _scenes(data, out):
+    for splats, _ in _load_backgrounds(data, out):
         gradients = partial(
             compute_gradients, splats.gaussians, splats.photos[0], (0, 0, 0), DEFAULT_RASTERIZER
         )
-        pairs = zip(*(_on(count, gradients).parameters.tensors() for count in (1, 2)), strict=True)
+        pairs = zip(
+            *(_run_on_threads(count, gradients).parameters.tensors() for count in (1, 2)), strict=True
+        )
         equal = all(torch.equal(*pair) for pair in pairs)
-        finding = agreement(equal, "gradients equal bit for bit" if equal else "the gradients differ")
-        works = (partial(_on, count, OurStep(splats)) for count in (1, 2))
-        one, two = in_turns(*works, rounds=ROUNDS, calls=len(splats.photos), warm_up=1)
+        finding = require_agreement(equal, "gradients equal bit for bit" if equal else "the gradients differ")
+        works = (partial(_run_on_threads, count, TrainingStep(splats)) for count in (1, 2))
+        one, two = time_alternately(*works, rounds=ROUNDS, calls=len(splats.photos), warm_up=1)
         yield [str(splats), str(one), str(two), f"{one.median / two.median:.2f}x", finding]
 
 
 def cpu_limits(data: Path, out: Path) -> Rows:
-    """On the first scene that fits. `cpu_work.py` does the counting."""
+    """Compare each kernel with the memory and arithmetic limits, on the first scene with 640x480 frames."""
     yield ["Work", "Kernel", "Time", "Bytes", "Operations", "Of the memory limit", "Of the arithmetic limit"]
-    bytes_a_second, operations_a_second = _limits()
+    bytes_a_second, operations_a_second = _measure_hardware_limits()
     yield [
         "The limits",
         "",
@@ -64,9 +67,9 @@ def cpu_limits(data: Path, out: Path) -> Rows:
         "",
         "",
     ]
-    for splats, views in _scenes(data, out):
-        for name, run, counted in _works(splats, views[0]):
-            times = _kernel_times(run)
+    for splats, views in _load_backgrounds(data, out):
+        for name, run, counted in _list_operations(splats, views[0]):
+            times = _time_kernels(run)
             for kernel, work in counted.items():
                 seconds = times[kernel].median
                 amounts = [f"{work.bytes / 1e6:.0f} MB", f"{work.operations / 1e6:.0f} M"]
@@ -76,27 +79,33 @@ def cpu_limits(data: Path, out: Path) -> Rows:
         return
 
 
-def _scenes(data: Path, out: Path) -> Iterator[tuple[Splats, list[DepthView]]]:
-    """The background of each built scene whose frames are 640x480, in the order that training keeps."""
-    for name, views in scans_to_fuse(data, FRAMES):
-        if views[0].depth.shape == SIZE:
-            scene = load_scene(built(data / "scans" / name, out), device="cpu")
+def _load_backgrounds(data: Path, out: Path) -> Iterator[tuple[SplatScene, list[DepthView]]]:
+    """Yield the background splats of each scan with 640x480 frames, in Morton order as in training."""
+    for name, views in read_fusion_views(data, FRAMES):
+        if views[0].depth.shape == IMAGE_SHAPE:
+            scene = load_scene(build_real_scene(data / "scans" / name, out), device="cpu")
             gaussians = scene.splats.gaussians[scene.splats.bodies == 0]
             photos = make_photos(transform_views(views, np.array(scene.manifest.scene_from_scan)), CPU)
-            yield Splats(name, gaussians[compute_morton_order(gaussians.means)], photos, 1.0), views
+            yield SplatScene(name, gaussians[compute_morton_order(gaussians.means)], photos, 1.0), views
 
 
-def _works(splats: Splats, view: DepthView) -> Iterator[tuple[str, Callable[[], object], dict[str, Work]]]:
+def _list_operations(
+    splats: SplatScene, view: DepthView
+) -> Iterator[tuple[str, Callable[[], object], dict[str, KernelCost]]]:
     gaussians, photo = splats.gaussians, splats.photos[0]
-    yield "a training step", OurStep(replace(splats, photos=[photo])), training_work(gaussians, photo)
-    stage = BatchRenderer(gaussians, torch.zeros(len(gaussians), dtype=torch.int32), 1, (0, 0, 0))
-    yield "a picture", partial(stage.render, photo.camera), drawing_work(gaussians, photo.camera)
-    volume = TsdfVolume(VOXEL, TRUNCATION)
+    yield (
+        "a training step",
+        TrainingStep(replace(splats, photos=[photo])),
+        count_training_cost(gaussians, photo),
+    )
+    renderer = BatchRenderer(gaussians, torch.zeros(len(gaussians), dtype=torch.int32), 1, (0, 0, 0))
+    yield "a picture", partial(renderer.render, photo.camera), count_rendering_cost(gaussians, photo.camera)
+    volume = TsdfVolume(VOXEL_SIZE_M, TRUNCATION_M)
     volume.integrate(view)
-    yield "fusing a frame", partial(volume.integrate, view), fusion_work(volume, view)
+    yield "fusing a frame", partial(volume.integrate, view), count_fusion_cost(volume, view)
 
 
-def _on(count: int, work: Callable[[], Any]) -> Any:
+def _run_on_threads(count: int, work: Callable[[], Any]) -> Any:
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -105,8 +114,8 @@ def _on(count: int, work: Callable[[], Any]) -> Any:
         torch.set_num_threads(before)
 
 
-def _limits() -> tuple[float, float]:
-    """The best of several tries: bytes a second in a sum of arrays, and multiply-adds on every thread."""
+def _measure_hardware_limits() -> tuple[float, float]:
+    """Return the peak bytes per second of an array sum, and the peak multiply-adds per second."""
     total, term = torch.ones(2, STREAMED_FLOATS)
     with TemporaryDirectory() as folder, ThreadPoolExecutor(torch.get_num_threads()) as pool:
         source, library = Path(__file__).with_name("multiply_adds.cpp"), Path(folder, "multiply_adds.so")
@@ -118,19 +127,19 @@ def _limits() -> tuple[float, float]:
         def multiply() -> float:
             return sum(pool.map(loop, [(ctypes.c_float * 256)(0.5) for _ in range(torch.get_num_threads())]))
 
-        streaming, multiplying = in_turns(lambda: total.add_(term), multiply)
+        streaming, multiplying = time_alternately(lambda: total.add_(term), multiply)
         return 3 * total.nbytes / min(streaming.seconds), multiply() / min(multiplying.seconds)
 
 
-def _kernel_times(work: Callable[[], object]) -> dict[str, Times]:
-    """The calls of a kernel in one piece of work are summed."""
+def _time_kernels(work: Callable[[], object]) -> dict[str, Times]:
+    """Time each kernel that `work` calls. Several calls of one kernel are summed."""
     rounds: list[dict[str, float]] = []
     call = CpuBackend.call
 
     def timed(backend: CpuBackend, kernel: str, *arguments: Any) -> None:
-        started = now()
+        started = read_clock()
         call(backend, kernel, *arguments)
-        rounds[-1][kernel] += now() - started
+        rounds[-1][kernel] += read_clock() - started
 
     work()
     with patch.object(CpuBackend, "call", timed):

@@ -1,4 +1,4 @@
-"""Objects found and their surface errors, in generated scans of YCB meshes in clutter."""
+"""Count the objects found in generated scans of YCB meshes in clutter, and measure their surface errors."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -69,7 +69,7 @@ def score_scan(scan: Path) -> Score:
 
 
 def tabulate_scores(tabletops: Sequence[dict[str, Score]]) -> Rows:
-    """Pool the objects of all tabletops for each capture. Surface error is the mean over those found."""
+    """Pool the objects of all tabletops for each capture. Surface error is the mean over found objects."""
     yield ["Capture", "Tabletops", "Found", "Merged or partial", "False", "Mean surface error", "Refused"]
     for capture in CAPTURES:
         scores = [tabletop[capture] for tabletop in tabletops]

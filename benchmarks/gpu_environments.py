@@ -1,4 +1,4 @@
-"""One picture for each of 64 environments on a GPU, beside gsplat."""
+"""Time the rendering of one image for each of 64 environments on a GPU, against gsplat."""
 
 from functools import partial
 from pathlib import Path
@@ -9,23 +9,31 @@ import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from benchmarks.crowds import SIDE, Crowd, crowd_in
-from benchmarks.scenes import decibels_apart, on_the_gpu
-from benchmarks.timing import RACE_COLUMNS, Rows, agreement, fastest, in_turns, race_cells
+from benchmarks.environment_batch import IMAGE_SIZE_PX, EnvironmentBatch, make_environment_batch
+from benchmarks.splat_scenes import compute_psnr, load_gpu_scenes
+from benchmarks.timing import (
+    COMPARISON_COLUMNS,
+    Rows,
+    choose_fastest,
+    format_comparison,
+    require_agreement,
+    time_alternately,
+)
 from cuda_kernels.gaussians import concatenate
 from cuda_kernels.gsplat_rasterizer import to_gsplat_cameras
 
 ENVIRONMENTS = 64
 
 
-class GsplatCrowd:
-    """gsplat has no bodies, so each environment keeps a copy of the scene, and a step rewrites what moves.
+class GsplatBatchRenderer:
+    """Renders a batch with gsplat, which has no rigid bodies, by moving splats in a copy per environment.
 
-    It draws colour alone, and is handed its cameras on the GPU. We also draw depth and ids, and upload ours.
+    gsplat renders only color, and its cameras are already on the GPU. simbridge also renders depth and ids,
+    and uploads its cameras.
     """
 
-    def __init__(self, crowd: Crowd, **options: bool) -> None:
-        whole, self._options = concatenate([crowd.still, *crowd.moving]), options
+    def __init__(self, batch: EnvironmentBatch, **options: bool) -> None:
+        whole, self._options = concatenate([batch.still, *batch.moving]), options
         harmonics = torch.cat([whole.sh_dc[:, None], whole.sh_rest], dim=1)
         self._means, self._wxyz, *self._fixed = (
             tensor.expand(ENVIRONMENTS, *tensor.shape).contiguous()
@@ -37,11 +45,11 @@ class GsplatCrowd:
                 harmonics,
             )
         )
-        self._first, self._degree = len(crowd.still), whole.degree
-        self._cameras = [tensor[:, None] for tensor in to_gsplat_cameras(crowd.views(), whole.device)]
-        self._own_means = torch.stack([body.means for body in crowd.moving])
-        self._own_wxyz = torch.stack([body.wxyz for body in crowd.moving])
-        poses = crowd.scene_from_body[:, 1:]
+        self._first, self._degree = len(batch.still), whole.degree
+        self._cameras = [tensor[:, None] for tensor in to_gsplat_cameras(batch.views(), whole.device)]
+        self._own_means = torch.stack([body.means for body in batch.moving])
+        self._own_wxyz = torch.stack([body.wxyz for body in batch.moving])
+        poses = batch.scene_from_body[:, 1:]
         w, x, y, z = Rotation.from_matrix(poses[..., :3, :3].reshape(-1, 3, 3)).as_quat(scalar_first=True).T
         times_turn = np.array([[w, x, y, z], [-x, w, z, -y], [-y, -z, w, x], [-z, y, -x, w]]).transpose(
             2, 0, 1
@@ -57,32 +65,34 @@ class GsplatCrowd:
         self._wxyz[:, self._first :] = (self._own_wxyz @ self._times_turn).flatten(1, 2)
         scene = (self._means, self._wxyz, *self._fixed)
         images = gsplat.rasterization(
-            *scene, *self._cameras, SIDE, SIDE, sh_degree=self._degree, **self._options
+            *scene, *self._cameras, IMAGE_SIZE_PX, IMAGE_SIZE_PX, sh_degree=self._degree, **self._options
         )[0]
         return images[:, 0].clamp_(0, 1).mul_(255).round_().to(torch.uint8)
 
 
 def gpu_environments(data: Path, out: Path) -> Rows:
-    yield ["Gaussians", "Cameras", "Pixels on bodies", *RACE_COLUMNS, "The peer's fastest settings"]
-    for splats in on_the_gpu(data):
+    yield ["Gaussians", "Cameras", "Pixels on bodies", *COMPARISON_COLUMNS, "The peer's fastest settings"]
+    for splats in load_gpu_scenes(data):
         for fixed in (False, True):
-            crowd = crowd_in(splats, ENVIRONMENTS, fixed)
-            views = crowd.views()
+            batch = make_environment_batch(splats, ENVIRONMENTS, fixed)
+            views = batch.views()
             ours = partial(
-                crowd.stage.render, views, crowd.stage.cache_static_layer(views[:1]) if fixed else None
+                batch.renderer.render, views, batch.renderer.cache_static_layer(views[:1]) if fixed else None
             )
             peers = {
-                "unpacked": partial(GsplatCrowd, crowd, packed=False),
-                "unpacked, segmented": partial(GsplatCrowd, crowd, packed=False, segmented=True),
-                "packed": partial(GsplatCrowd, crowd, packed=True),
+                "unpacked": partial(GsplatBatchRenderer, batch, packed=False),
+                "unpacked, segmented": partial(GsplatBatchRenderer, batch, packed=False, segmented=True),
+                "packed": partial(GsplatBatchRenderer, batch, packed=True),
             }
-            settings, peer = fastest(peers)
+            settings, peer = choose_fastest(peers)
             pictures = ours()
-            apart, whole = decibels_apart(pictures.rgb / 255, peer() / 255), crowd.stage.render(views)
-            agreement(torch.equal(pictures.rgb, whole.rgb), "a backdrop changes the picture")
-            finding = agreement(apart > 45, f"{apart:.0f} dB")
-            times = in_turns(ours, peer, calls=3)
-            cells = race_cells(times[0], times[1], finding)
+            psnr, whole = compute_psnr(pictures.rgb / 255, peer() / 255), batch.renderer.render(views)
+            require_agreement(
+                torch.equal(pictures.rgb, whole.rgb), "the cached static layer changes the image"
+            )
+            finding = require_agreement(psnr > 45, f"{psnr:.0f} dB")
+            times = time_alternately(ours, peer, calls=3)
+            cells = format_comparison(times[0], times[1], finding)
             share = float((pictures.ids > 0).float().mean())
             yield [str(splats), "fixed" if fixed else "moving", f"{share:.0%}", *cells, settings]
             del peer  # Its copies take 15 GB.

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.timing import Rows, in_turns, now
+from benchmarks.timing import Rows, read_clock, time_alternately
 from cuda_kernels.adam import VisibleAdam
 from cuda_kernels.backends.cuda import CudaBackend
 from cuda_kernels.backends.interface import KernelArgument, get_backend
@@ -34,12 +34,12 @@ from cuda_kernels.rasterize import render, render_backward
 from cuda_kernels.tsdf import TsdfVolume
 
 ROOT = Path(__file__).parents[1]
-LARGE = replace(REALISTIC_WORKLOAD, width=1280, height=720, gaussians=1_000_000, environments=64)
+LARGE_WORKLOAD = replace(REALISTIC_WORKLOAD, width=1280, height=720, gaussians=1_000_000, environments=64)
 POLICY_IMAGE_PX = 224
 NEGLIGIBLE_RATE = 1e-8  # The Gaussians barely move, so every step does the same work.
 
-# The parts of `python -m benchmarks` that follow, with the packages that each needs beyond those of scans.
-SCAN_PACKAGES = ("scipy", "cv2", "PIL", "rich", "psutil")
+# The GPU parts of `python -m benchmarks`, with the packages that each needs in addition to SCAN_PACKAGES.
+SCAN_PACKAGES = ("scipy", "cv2", "PIL", "rich", "psutil", "chardet")
 PARTS = {
     "gpu_fusion": (),
     "gpu_scaling": (),
@@ -59,9 +59,9 @@ def time_kernels(device: torch.device, workload: Workload) -> Rows:
     launches: Counter[str] = Counter()
 
     def launch_timed(kernel: str, blocks: int, arguments: Sequence[KernelArgument | None]) -> None:
-        started = now()
+        started = read_clock()
         launch(kernel, blocks, arguments)
-        seconds[kernel] += now() - started
+        seconds[kernel] += read_clock() - started
         launches[kernel] += 1
 
     try:
@@ -80,7 +80,7 @@ def time_operations(device: torch.device, workloads: Sequence[Workload], rounds:
     yield ["Work", "Gaussians", "Time"]
     for workload in workloads:
         for name, work in _prepare_operations(device, workload):
-            yield [name, f"{workload.gaussians:,}", str(in_turns(work, rounds=rounds, warm_up=1)[0])]
+            yield [name, f"{workload.gaussians:,}", str(time_alternately(work, rounds=rounds, warm_up=1)[0])]
 
 
 def _prepare_operations(
@@ -101,11 +101,11 @@ def _prepare_operations(
 
     side = min(POLICY_IMAGE_PX, workload.height)
     scene = generate_scene(replace(workload, width=side, height=side), workload.environments)
-    stage = BatchRenderer(scene.gaussians.to(device), scene.bodies, BODY_COUNT, BACKGROUND)
-    backdrop = stage.cache_static_layer(scene.views[:1])
+    renderer = BatchRenderer(scene.gaussians.to(device), scene.bodies, BODY_COUNT, BACKGROUND)
+    static_layer = renderer.cache_static_layer(scene.views[:1])
     environments = f"{workload.environments} environments at {side}x{side}"
-    yield environments, lambda: stage.render(scene.views)
-    yield f"{environments}, over a backdrop", lambda: stage.render(scene.views, backdrop)
+    yield environments, lambda: renderer.render(scene.views)
+    yield f"{environments}, over a backdrop", lambda: renderer.render(scene.views, static_layer)
 
     frames = [frame.to(device) for frame in generate_frames(workload)]
     volume = TsdfVolume(workload.voxel_size_m, TRUNCATION_VOXELS * workload.voxel_size_m, device)
@@ -124,7 +124,7 @@ def list_commands(data: Path | None, out: Path) -> Iterator[tuple[str, Sequence[
 
 
 def run_commands(data: Path | None, out: Path, deadline: float) -> Rows:
-    """Each runs in a process of its own, so that one that fails or runs out of time costs no other result."""
+    """Run each step in its own process, so that a failure or a timeout loses no other result."""
     yield ["Step", "Outcome"]
     for name, packages, arguments in list_commands(data, out):
         if missing := [package for package in packages if find_spec(package) is None]:
@@ -150,7 +150,7 @@ def main() -> None:
     parser.add_argument(
         "data", type=Path, nargs="?", help="a folder with scans/, for the comparisons with peers"
     )
-    parser.add_argument("-o", "--out", type=Path, required=True, help="where results and logs are left")
+    parser.add_argument("-o", "--out", type=Path, required=True, help="the folder for results and logs")
     parser.add_argument(
         "--max-seconds", type=float, default=3600, help="when to stop the tests and comparisons"
     )
@@ -180,7 +180,7 @@ def main() -> None:
         sys.exit(f"{gpu} is not usable. {verdict.obstacle}")
     device = torch.device("cuda", gpu.index)
     report("Kernels", time_kernels(device, REALISTIC_WORKLOAD))
-    report("Operations", time_operations(device, (REALISTIC_WORKLOAD, LARGE)))
+    report("Operations", time_operations(device, (REALISTIC_WORKLOAD, LARGE_WORKLOAD)))
     torch.cuda.empty_cache()
     report("Further steps", run_commands(options.data and options.data.resolve(), out, deadline))
     sys.exit(any(outcome.startswith("failed") for _, outcome in tables["Further steps"]))

@@ -1,4 +1,4 @@
-"""One training step on a GPU, and its memory, beside gsplat's."""
+"""Measure the time and peak memory of one training step on a GPU, against gsplat."""
 
 from functools import partial
 from itertools import cycle, product
@@ -8,9 +8,16 @@ import gsplat
 import torch
 
 from benchmarks.gsplat_model import GsplatModel
-from benchmarks.scenes import Splats, decibels_apart, on_the_gpu
-from benchmarks.steps import RATE, OurStep, peak_on_gpu
-from benchmarks.timing import RACE_COLUMNS, Rows, agreement, fastest, in_turns, race_cells
+from benchmarks.splat_scenes import SplatScene, compute_psnr, load_gpu_scenes
+from benchmarks.timing import (
+    COMPARISON_COLUMNS,
+    Rows,
+    choose_fastest,
+    format_comparison,
+    require_agreement,
+    time_alternately,
+)
+from benchmarks.training_step import LEARNING_RATE, TrainingStep, measure_gpu_peak
 from cuda_kernels.adam import ADAM_BETAS, ADAM_EPSILON
 from cuda_kernels.loss import compute_color_loss, compute_depth_gradient
 from cuda_kernels.rasterize import render, render_backward
@@ -19,18 +26,18 @@ from reconstruct.splats.training import DEPTH_KNEE, DEPTH_WEIGHT, SSIM_SHARE
 
 
 class GsplatStep:
-    """gsplat has no loss of its own, so it is given our fused ones."""
+    """A training step with gsplat, which has no losses of its own and so uses simbridge's fused ones."""
 
-    def __init__(self, splats: Splats, packed: bool, selective: bool) -> None:
+    def __init__(self, splats: SplatScene, packed: bool, selective: bool) -> None:
         self._model, self._degree = GsplatModel(splats.gaussians, splats.photos), splats.gaussians.degree
         self._numbers, self._packed, self._selective = cycle(range(len(splats.photos))), packed, selective
-        groups = [{"params": [tensor], "lr": RATE} for tensor in self._model.parameters.values()]
+        groups = [{"params": [tensor], "lr": LEARNING_RATE} for tensor in self._model.parameters.values()]
         kind = gsplat.SelectiveAdam if selective else partial(torch.optim.Adam, fused=True)
         self._adam = kind(groups, eps=ADAM_EPSILON, betas=ADAM_BETAS)
 
     def __call__(self) -> None:
         number = next(self._numbers)
-        image, opacity, seen = self._model.draw(
+        image, opacity, metadata = self._model.draw(
             number, self._degree, packed=self._packed, render_mode="RGB+D"
         )
         photo, planes = self._model.photos[number], image.detach().permute(0, 3, 1, 2).contiguous()
@@ -43,9 +50,9 @@ class GsplatStep:
             self._adam.step()
         elif self._packed:
             visible = torch.zeros_like(self._model.parameters["opacities"], dtype=torch.bool)
-            self._adam.step(visible.index_fill_(0, seen["gaussian_ids"], True))
+            self._adam.step(visible.index_fill_(0, metadata["gaussian_ids"], True))
         else:
-            self._adam.step((seen["radii"][0] > 0).all(dim=1))
+            self._adam.step((metadata["radii"][0] > 0).all(dim=1))
         self._adam.zero_grad()
 
 
@@ -53,39 +60,42 @@ def gpu_step(data: Path, out: Path) -> Rows:
     yield [
         "Gaussians",
         "Image",
-        *RACE_COLUMNS,
+        *COMPARISON_COLUMNS,
         "Our memory",
         "The peer's least",
         "The peer's fastest settings",
     ]
-    for splats in on_the_gpu(data):
-        finding = _agreement(splats)
+    for splats in load_gpu_scenes(data):
+        finding = _compare_with_gsplat(splats)
         peers = {
             f"{'packed' if packed else 'unpacked'}, {'selective' if selective else 'fused'} Adam": partial(
                 GsplatStep, splats, packed, selective
             )
             for packed, selective in product((False, True), repeat=2)
         }
-        memory = peak_on_gpu(partial(OurStep, splats)), min(peak_on_gpu(make) for make in peers.values())
-        settings, peer = fastest(peers, calls=len(splats.photos))
-        ours, theirs = in_turns(OurStep(splats), peer, calls=len(splats.photos))
+        memory = (
+            measure_gpu_peak(partial(TrainingStep, splats)),
+            min(measure_gpu_peak(make) for make in peers.values()),
+        )
+        settings, peer = choose_fastest(peers, calls=len(splats.photos))
+        ours, theirs = time_alternately(TrainingStep(splats), peer, calls=len(splats.photos))
         size = f"{splats.photos[0].camera.width} x {splats.photos[0].camera.height}"
         yield [
             str(splats),
             size,
-            *race_cells(ours, theirs, finding),
+            *format_comparison(ours, theirs, finding),
             *(f"{m / 1e6:.0f} MB" for m in memory),
             settings,
         ]
 
 
-def _agreement(splats: Splats) -> str:
-    """Of colour, and of the gradients of one colour loss. gsplat lets alpha reach 0.999, and we 0.99."""
+def _compare_with_gsplat(splats: SplatScene) -> str:
+    """Check that color and gradients agree. gsplat clamps alpha at 0.999, and simbridge at 0.99."""
     photo, model = splats.photos[0], GsplatModel(splats.gaussians, splats.photos)
     ours, theirs = render(splats.gaussians, photo.camera), model.draw(0, splats.gaussians.degree)[0]
-    d_color, nothing = compute_color_loss(ours.color, photo.color)[1], torch.zeros_like(ours.opacity)
-    gradients = render_backward(ours, d_color, nothing, nothing).parameters.tensors()
+    d_color, zeros = compute_color_loss(ours.color, photo.color)[1], torch.zeros_like(ours.opacity)
+    gradients = render_backward(ours, d_color, zeros, zeros).parameters.tensors()
     expected = torch.autograd.grad(theirs, list(model.parameters.values()), d_color.permute(0, 2, 3, 1))
     error = max(float((a - b.view_as(a)).norm() / b.norm()) for a, b in zip(gradients, expected, strict=True))
-    apart = decibels_apart(ours.color, theirs.detach().permute(0, 3, 1, 2))
-    return agreement(apart > 45 and error < 0.05, f"{apart:.0f} dB, gradients within {error:.1%}")
+    psnr = compute_psnr(ours.color, theirs.detach().permute(0, 3, 1, 2))
+    return require_agreement(psnr > 45 and error < 0.05, f"{psnr:.0f} dB, gradients within {error:.1%}")

@@ -1,4 +1,4 @@
-"""Gaussians as gsplat's example trainer holds and draws them."""
+"""Gaussians, stored and rendered as in gsplat's example trainer."""
 
 from typing import Any
 
@@ -10,19 +10,21 @@ from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.gsplat_rasterizer import to_gsplat_cameras
 from reconstruct.splats.photos import Photo
 
-NAMES = ("means", "scales", "quats", "opacities", "sh0", "shN")
+PARAMETER_NAMES = ("means", "scales", "quats", "opacities", "sh0", "shN")
 
 
 class GsplatModel:
     def __init__(self, gaussians: Gaussians, photos: list[Photo]) -> None:
-        tensors = dict(zip(NAMES, gaussians.tensors(), strict=True)) | {"sh0": gaussians.sh_dc[:, None]}
+        tensors = dict(zip(PARAMETER_NAMES, gaussians.tensors(), strict=True)) | {
+            "sh0": gaussians.sh_dc[:, None]
+        }
         self.parameters = {name: torch.nn.Parameter(tensor.clone()) for name, tensor in tensors.items()}
         self.photos = photos
         self._cameras = [to_gsplat_cameras(photo.camera, gaussians.device) for photo in photos]
 
     def draw(self, number: int, degree: int, **options: Any) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        """The (1, H, W, channels) image from a photo's camera, its opacity, and what gsplat saw."""
-        means, scales, quats, opacities, dc, rest = (self.parameters[name] for name in NAMES)
+        """Return the (1, H, W, channels) image from a photo's camera, its opacity and gsplat's metadata."""
+        means, scales, quats, opacities, dc, rest = (self.parameters[name] for name in PARAMETER_NAMES)
         shapes = (means, quats, scales.exp(), opacities.sigmoid(), torch.cat([dc, rest], dim=1))
         camera = self.photos[number].camera
         return gsplat.rasterization(
@@ -30,5 +32,7 @@ class GsplatModel:
         )
 
     def gaussians(self) -> Gaussians:
-        means, scales, quats, opacities, dc, rest = (self.parameters[name].detach() for name in NAMES)
+        means, scales, quats, opacities, dc, rest = (
+            self.parameters[name].detach() for name in PARAMETER_NAMES
+        )
         return Gaussians(means, scales, quats, opacities, dc[:, 0], rest)

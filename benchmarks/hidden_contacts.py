@@ -1,4 +1,4 @@
-"""Proposed runs against random ones, of a simulated object whose friction and restitution are hidden."""
+"""Compare proposed and random experiments on a simulated object with hidden friction and restitution."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from benchmarks.hidden_motors import SPEED
-from benchmarks.learning import BOX, table_scene
+from benchmarks.hidden_motors import SPEED_FRACTION
+from benchmarks.learning import LIFT_BOX_OPTIONS, build_table_scene
 from benchmarks.timing import Rows
 from reconstruct.physics.settling import GRAVITY_M_S2
 from reconstruct.scene.manifest import Manifest, SceneObject
@@ -20,19 +20,19 @@ from simbridge.sysid.logs import ObjectRun, make_object_run
 from simbridge.sysid.validation import Estimate, read_complete_manifest
 
 SEEDS = range(10)
-RUNS, TRACKER_RATE = 8, 120
-HIDDEN_CONTACT = (0.15, 0.05), (0.6, 0.6)  # The least and the most friction and restitution.
-PATCHINESS = 0.05  # The deviation of both from run to run, as a share.
-TRACKER_NOISE_M, TRACKER_NOISE_RAD, TILT = 0.0002, 0.002, 0.02  # The last is of a dropped object.
+RUNS, TRACKER_RATE_HZ = 8, 120
+CONTACT_BOUNDS = (0.15, 0.05), (0.6, 0.6)  # The minimum and maximum (friction, restitution).
+CONTACT_VARIATION = 0.05  # The relative standard deviation of both from run to run.
+TRACKER_NOISE_M, TRACKER_NOISE_RAD, DROP_TILT_RAD = 0.0002, 0.002, 0.02
 
 
 def contact_exploration(data: Path, out: Path) -> Rows:
-    """Random runs are drawn from the same slides and drops as the proposed ones are chosen from."""
+    """Compare the fit errors for each seed. Both plans choose from the same slides and drops."""
     yield ["Seed", "Error of the values: proposed", "Random"]
-    scene, manifest = read_complete_manifest(table_scene(out, 0))
+    scene, manifest = read_complete_manifest(build_table_scene(out, 0))
     errors = []
     for seed in SEEDS:
-        errors.append(contact_errors_after_each(scene, manifest, _box(manifest), seed))
+        errors.append(contact_errors_after_each(scene, manifest, _find_box(manifest), seed))
         yield [str(seed), *(f"{error:.3f}" for error in errors[-1])]
     yield ["Mean", *(f"{error:.3f}" for error in np.mean(errors, axis=0))]
 
@@ -40,25 +40,31 @@ def contact_exploration(data: Path, out: Path) -> Rows:
 def contact_errors_after_each(
     scene: Path, manifest: Manifest, entry: SceneObject, seed: int, runs: int = RUNS
 ) -> list[float]:
-    """The RMS error of friction and restitution, in their typical sizes. An open one stays as it was."""
-    rng, (possible, offered) = np.random.default_rng([seed, 3]), on_offer(scene, manifest, entry)
-    hidden, errors = rng.uniform(*HIDDEN_CONTACT), []
+    """Return the normalized RMS error of friction and restitution after a proposed and a random plan.
+
+    A value that the fit leaves undetermined keeps the scene's value.
+    """
+    rng, (prior, candidates) = (
+        np.random.default_rng([seed, 3]),
+        list_candidate_experiments(scene, manifest, entry),
+    )
+    hidden, errors = rng.uniform(*CONTACT_BOUNDS), []
     for plan in (
-        planning.choose_experiments(offered, possible, runs),
-        planning.sample_experiments(offered, runs, rng),
+        planning.choose_experiments(candidates, prior, runs),
+        planning.sample_experiments(candidates, runs, rng),
     ):
-        fit = contact_fitted(scene, manifest, entry, hidden, plan, rng)
-        found = [
+        fit = simulate_and_fit_contact(scene, manifest, entry, hidden, plan, rng)
+        estimates = [
             getattr(entry, name).value * getattr(find_object_support(manifest, entry), name).value
             if estimate.uncertainty is None
             else estimate.value
             for name, estimate in fit.items()
         ]
-        errors.append(float(np.sqrt(np.mean(((found - hidden) / planning.UNINFORMED_DEVIATIONS) ** 2))))
+        errors.append(float(np.sqrt(np.mean(((estimates - hidden) / planning.UNINFORMED_DEVIATIONS) ** 2))))
     return errors
 
 
-def contact_fitted(
+def simulate_and_fit_contact(
     scene: Path,
     manifest: Manifest,
     entry: SceneObject,
@@ -66,29 +72,33 @@ def contact_fitted(
     plan: Sequence[planning.Experiment],
     rng: np.random.Generator,
 ) -> dict[str, Estimate]:
-    """From the noisy poses alone of a simulated object whose friction and restitution are `hidden`."""
+    """Simulate the plan with the `hidden` friction and restitution, and fit both from the noisy poses."""
     center, stored = np.array(entry.center_of_mass.value), np.array(entry.scene_from_object)[:3, :3]
     runs, still = [], np.zeros(3)
     resting = ObjectRun(np.zeros(1), (stored @ center)[None], stored[None], still, still, still)
     with closing(
         ContactTestbed(scene, manifest, entry, find_object_support(manifest, entry), center, [resting])
     ) as table:
-        for each in plan:
-            table.set_contact(*hidden * rng.normal(1, PATCHINESS, 2))
-            turn = Rotation.from_rotvec(rng.normal(0, TILT * bool(each.height), 3)).as_matrix()
-            velocity = each.speed * np.array([np.cos(each.heading), np.sin(each.heading), 0])
+        for experiment in plan:
+            table.set_contact(*hidden * rng.normal(1, CONTACT_VARIATION, 2))
+            turn = Rotation.from_rotvec(rng.normal(0, DROP_TILT_RAD * bool(experiment.height), 3)).as_matrix()
+            velocity = experiment.speed * np.array(
+                [np.cos(experiment.heading), np.sin(experiment.heading), 0]
+            )
             first = ObjectRun(
                 resting.times,
-                np.add(resting.positions, (0, 0, each.height)),
+                np.add(resting.positions, (0, 0, experiment.height)),
                 (turn @ stored)[None],
                 velocity,
                 still,
                 still,
             )
             seconds = (
-                0.1 + each.speed / (hidden[0] * GRAVITY_M_S2) + 4 * np.sqrt(2 * each.height / GRAVITY_M_S2)
+                0.1
+                + experiment.speed / (hidden[0] * GRAVITY_M_S2)
+                + 4 * np.sqrt(2 * experiment.height / GRAVITY_M_S2)
             )
-            times = np.arange(0, seconds, 1 / TRACKER_RATE)
+            times = np.arange(0, seconds, 1 / TRACKER_RATE_HZ)
             positions, rotations = table.simulate_run(first, times)
             wobble = Rotation.from_rotvec(rng.normal(0, TRACKER_NOISE_RAD, positions.shape))
             positions += rng.normal(0, TRACKER_NOISE_M, positions.shape)
@@ -96,13 +106,14 @@ def contact_fitted(
         return vars(fit_contact(table, runs))
 
 
-def on_offer(
+def list_candidate_experiments(
     scene: Path, manifest: Manifest, entry: SceneObject
 ) -> tuple[np.ndarray, list[planning.Experiment]]:
+    """Return samples from the object's prior, and the slides and drops that a plan can choose from."""
     with closing(World(scene, manifest)) as world:
-        possible = planning.sample_prior(world, entry)
-        return possible, planning.list_experiments(world, entry, possible[0, 0], SPEED)
+        prior = planning.sample_prior(world, entry)
+        return prior, planning.list_experiments(world, entry, prior[0, 0], SPEED_FRACTION)
 
 
-def _box(manifest: Manifest) -> SceneObject:
-    return next(entry for entry in manifest.objects if entry.name == BOX[-1])
+def _find_box(manifest: Manifest) -> SceneObject:
+    return next(entry for entry in manifest.objects if entry.name == LIFT_BOX_OPTIONS[-1])

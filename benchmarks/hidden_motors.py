@@ -1,11 +1,11 @@
-"""Proposed motions against random ones, on a simulated robot whose motors are hidden."""
+"""Compare proposed and random excitation motions on a simulated robot with hidden motor parameters."""
 
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.learning import table_scene
+from benchmarks.learning import build_table_scene
 from benchmarks.timing import Rows
 from reconstruct.scene.manifest import Manifest, Motors, PhysicalValue
 from reconstruct.scene.reader import read_manifest
@@ -26,14 +26,14 @@ from simbridge.sysid.actuator_model import (
 )
 from simbridge.sysid.logs import JointLog
 
-SEEDS, SECONDS, RATE, SPEED = range(10), 12.0, 50.0, 0.4
-ENCODER_NOISE = 0.001
+SEEDS, DURATION_S, RATE, SPEED_FRACTION = range(10), 12.0, 50.0, 0.4
+ENCODER_NOISE_RAD = 0.001
 
 
 def exploration(data: Path, out: Path) -> Rows:
-    """Both kinds of motion have the same length, room and speed limits, and the same hidden Panda."""
+    """Compare the fit errors for each seed. Both motions have the same duration, range and speed limits."""
     yield ["Seed", "Error of the values: proposed", "Random"]
-    scene = table_scene(out, 0)
+    scene = build_table_scene(out, 0)
     errors = []
     for seed in SEEDS:
         errors.append(errors_after_each(scene, read_manifest(scene), seed))
@@ -42,38 +42,44 @@ def exploration(data: Path, out: Path) -> Rows:
 
 
 def errors_after_each(scene: Path, manifest: Manifest, seed: int) -> list[float]:
-    """The RMS error of the fitted values, in their typical sizes, after a proposed and a random motion."""
+    """Return the normalized RMS error of the fitted parameters after a proposed and a random motion."""
     rng = np.random.default_rng([seed, 1])
-    with closing(RobotTestbed(scene, manifest)) as rig, closing(World(scene, manifest)) as world:
-        room, names = (
-            find_free_joint_box(world, SPEED * rig.max_speeds, np.random.default_rng(seed)),
-            rig.kinematics.names,
+    with closing(RobotTestbed(scene, manifest)) as testbed, closing(World(scene, manifest)) as world:
+        joint_box, names = (
+            find_free_joint_box(world, SPEED_FRACTION * testbed.max_speeds, np.random.default_rng(seed)),
+            testbed.kinematics.names,
         )
-        hidden, sizes, counted = hidden_motors(rig, room, rng)
+        hidden, scales, is_scored = sample_hidden_motors(testbed, joint_box, rng)
         motions = (
-            design_excitation(scene, manifest, SECONDS, RATE, SPEED, seed).commands,
-            segments_to_commands(sample_segments(rng, 1, SECONDS, len(names)), room, RATE)[:, 0],
+            design_excitation(scene, manifest, DURATION_S, RATE, SPEED_FRACTION, seed).commands,
+            segments_to_commands(sample_segments(rng, 1, DURATION_S, len(names)), joint_box, RATE)[:, 0],
         )
         errors = []
         for commands in motions:
-            fit = fit_motors(rig, [logged(scene, manifest, names, hidden, commands, rng)])
-            found = [[fit.delay.value, *(each.value for each in fit.joints[name].values())] for name in names]
-            errors.append(float(np.sqrt(np.mean(((found - hidden) / sizes)[counted] ** 2))))
+            fit = fit_motors(testbed, [logged(scene, manifest, names, hidden, commands, rng)])
+            estimates = [
+                [fit.delay.value, *(each.value for each in fit.joints[name].values())] for name in names
+            ]
+            errors.append(float(np.sqrt(np.mean(((estimates - hidden) / scales)[is_scored] ** 2))))
     return errors
 
 
-def hidden_motors(
-    rig: RobotTestbed, room: JointBox, rng: np.random.Generator
+def sample_hidden_motors(
+    testbed: RobotTestbed, joint_box: JointBox, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """(joints, values): as drawn, their typical sizes, and which of them count."""
-    loads = np.abs(rig.compute_gravity_torques(rng.uniform(room.low, room.high, (50, len(room.home))))).max(0)
-    sizes = compute_parameter_scales(loads)
-    # What is per newton metre means nothing in a joint that bears no load.
-    counted = np.array([(loads > 0.02 * loads.max()) | ("per_nm" not in name) for name in PARAMETER_NAMES]).T
-    counted[:, LIMIT_INDICES] = False
-    hidden = sizes * rng.uniform(0.1, 1.3, sizes.shape)
+    """Return sampled parameters, their scales and a mask of the scored ones, each (joints, parameters)."""
+    loads = np.abs(
+        testbed.compute_gravity_torques(rng.uniform(joint_box.low, joint_box.high, (50, len(joint_box.home))))
+    ).max(0)
+    scales = compute_parameter_scales(loads)
+    # A parameter per newton meter has no effect in a joint that bears no load.
+    is_scored = np.array(
+        [(loads > 0.02 * loads.max()) | ("per_nm" not in name) for name in PARAMETER_NAMES]
+    ).T
+    is_scored[:, LIMIT_INDICES] = False
+    hidden = scales * rng.uniform(0.1, 1.3, scales.shape)
     hidden[:, 0], hidden[:, LIMIT_INDICES] = hidden[0, 0], 0
-    return hidden, sizes, counted
+    return hidden, scales, is_scored
 
 
 def logged(
@@ -83,9 +89,9 @@ def logged(
     hidden: np.ndarray,
     commands: np.ndarray,
     rng: np.random.Generator,
-    noise: float = ENCODER_NOISE,
+    noise: float = ENCODER_NOISE_RAD,
 ) -> JointLog:
-    """What a simulated robot with these `hidden` values, (joints, values), and noisy encoders would log."""
+    """Simulate the log of a robot with noisy encoders and the `hidden` (joints, parameters) values."""
     values = [
         dict(zip(PARAMETER_NAMES, (PhysicalValue[float](value=v) for v in row), strict=True))
         for row in hidden.tolist()
@@ -96,6 +102,6 @@ def logged(
         update={"robot": manifest.require_robot().model_copy(update={"motors": motors})}
     )
     all_joints = np.ones(len(joints), bool)
-    with closing(RobotTestbed(scene, real)) as rig:
-        angles = rig.replay(JointLog(RATE, commands, commands, all_joints))
+    with closing(RobotTestbed(scene, real)) as testbed:
+        angles = testbed.replay(JointLog(RATE, commands, commands, all_joints))
     return JointLog(RATE, commands, angles + rng.normal(0, noise, angles.shape), all_joints)

@@ -15,28 +15,28 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def installs(data: Path, out: Path) -> Rows:
-    """PyTorch comes first, in the build that this environment has. The wheel is made from the sdist."""
+    """Install from a wheel made from the sdist, and from a git URL, over this environment's PyTorch build."""
     scan = real_scans(data)[0].absolute()
     yield ["From", "Install", "`doctor`", "`demo`", f"`build` of `{scan.name}`, as a draft"]
     with TemporaryDirectory() as folder:
-        _seconds(Path(folder), "git", "clone", ROOT, "clone")
-        _seconds(Path(folder), sys.executable, "-m", "build", "--outdir", "dist", "clone")
+        _time_command(Path(folder), "git", "clone", ROOT, "clone")
+        _time_command(Path(folder), sys.executable, "-m", "build", "--outdir", "dist", "clone")
         sources = {"The wheel": next(Path(folder).glob("dist/*.whl")), "A git URL": f"git+{ROOT.as_uri()}"}
         for label, source in sources.items():
             with TemporaryDirectory() as name:
                 home = Path(name)
-                _seconds(home, sys.executable, "-m", "venv", "env")
-                _seconds(home, "env/bin/pip", "install", f"torch=={version('torch')}")
+                _time_command(home, sys.executable, "-m", "venv", "env")
+                _time_command(home, "env/bin/pip", "install", f"torch=={version('torch')}")
                 steps = (
                     ("env/bin/pip", "install", source),
                     ("env/bin/simbridge", "doctor"),
                     ("env/bin/simbridge", "demo", "-o", (out / f"demo-{home.name}").resolve()),
                     ("env/bin/simbridge", "build", scan, "--quality", "draft", "-o", "scene"),
                 )
-                yield [label, *(f"{_seconds(home, *step):.0f} s" for step in steps)]
+                yield [label, *(f"{_time_command(home, *step):.0f} s" for step in steps)]
 
 
-def _seconds(folder: Path, *line: object) -> float:
+def _time_command(folder: Path, *line: object) -> float:
     began, environment = time.monotonic(), {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
     subprocess.run(list(map(str, line)), cwd=folder, env=environment, stdout=sys.stderr, check=True)
     return time.monotonic() - began

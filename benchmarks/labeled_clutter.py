@@ -1,4 +1,4 @@
-"""Instance segmentation of real, labeled frames of clutter, scored on what the built scene renders."""
+"""Score instance segmentation on real, labeled frames of clutter, using the ids that the scene renders."""
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass
@@ -91,7 +91,7 @@ def score_overlap(ids: np.ndarray, labels: np.ndarray) -> OverlapScore:
 
 
 def _summarize(scores: list[OverlapScore]) -> list[str]:
-    """Give the mean overlap F of the frames, and count their objects together."""
+    """Format the mean overlap F of the frames and their total object counts."""
     is_right = [each >= MIN_OBJECT_F for score in scores for each in score.object_f]
     return [
         f"{np.mean([score.overlap_f for score in scores]):.3f}",

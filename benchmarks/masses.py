@@ -147,21 +147,23 @@ def make_solid(form: str, size: np.ndarray, wall: float = SCANNED_WALL_M) -> tri
     if form == "ellipsoid":
         return trimesh.creation.icosphere(2).apply_scale(size / 2)
     if form == "box":
-        return _box((0, 0, 0), size)
+        return _make_box((0, 0, 0), size)
     if form == "open_box":
-        return _box((0, 0, 0), size).difference(_box((wall, wall, wall), (x - wall, y - wall, 2 * z)))
+        return _make_box((0, 0, 0), size).difference(
+            _make_box((wall, wall, wall), (x - wall, y - wall, 2 * z))
+        )
     if form == "tool":  # A head across the end of a thinner handle.
         return unite_meshes(
-            [_box((0, 0, 0), (x / 5, y, z)), _box((0, 0.35 * y, 0.2 * z), (x, 0.65 * y, 0.8 * z))]
+            [_make_box((0, 0, 0), (x / 5, y, z)), _make_box((0, 0.35 * y, 0.2 * z), (x, 0.65 * y, 0.8 * z))]
         )
     if form == "frame":  # A top on four legs.
         leg = 0.1 * min(x, y)
-        legs = [_box((i, j, 0), (i + leg, j + leg, z)) for i, j in product((0, x - leg), (0, y - leg))]
-        return unite_meshes([_box((0, 0, z - leg), size), *legs])
+        legs = [_make_box((i, j, 0), (i + leg, j + leg, z)) for i, j in product((0, x - leg), (0, y - leg))]
+        return unite_meshes([_make_box((0, 0, z - leg), size), *legs])
     raise ValueError(f"{TABLE.name} has the unknown form {form!r}.")
 
 
-def _box(low: Sequence[float], high: Sequence[float] | np.ndarray) -> trimesh.Trimesh:
+def _make_box(low: Sequence[float], high: Sequence[float] | np.ndarray) -> trimesh.Trimesh:
     return trimesh.creation.box(bounds=np.array([low, high], float))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import open3d
 import trimesh
 
-from benchmarks.tabletops import surface_error
+from benchmarks.tabletops import measure_surface_error
 
 MAX_DISTANCE_M = 0.01
 MIN_SHARED_SURFACE = 0.6  # More than half, so that matches are one to one.
@@ -18,7 +18,7 @@ SAMPLES = 3000
 
 @dataclass(frozen=True)
 class Match:
-    """A true object and the body that is it, by their indices."""
+    """The indices of a true object and the reconstructed body that matches it."""
 
     true_index: int
     found_index: int
@@ -49,7 +49,7 @@ def match_meshes(true: Sequence[trimesh.Trimesh], found: Sequence[trimesh.Trimes
         found: The reconstructed bodies, in the same frame. Normals face outward, and holes are allowed.
 
     Returns:
-        The one-to-one matches, and what is left over on each side.
+        The one-to-one matches, and the unmatched objects and bodies.
     """
     if not true or not found:
         return MeshScore([], list(range(len(true))), [], list(range(len(found))))
@@ -58,7 +58,7 @@ def match_meshes(true: Sequence[trimesh.Trimesh], found: Sequence[trimesh.Trimes
     # Both arrays have one row for each true object and one column for each body.
     recall = np.array([_measure_coverage(index, truth, bodies) for index in range(len(truth))])
     owners = (_find_owners(truth, body.points, body.normals) for body in bodies)
-    precision = np.column_stack([_share_out(each, len(truth)) for each in owners])
+    precision = np.column_stack([_count_fractions(each, len(truth)) for each in owners])
 
     overlaps = recall > MAX_FOREIGN_SURFACE
     is_exclusive = (overlaps.sum(axis=0) == 1) & (overlaps.sum(axis=1, keepdims=True) == 1)
@@ -69,7 +69,7 @@ def match_meshes(true: Sequence[trimesh.Trimesh], found: Sequence[trimesh.Trimes
     is_false = (precision.sum(axis=0) < MAX_FOREIGN_SURFACE) & ~overlaps.any(axis=0)
     return MeshScore(
         [
-            Match(row, column, surface_error(found[column], true[row]))
+            Match(row, column, measure_surface_error(found[column], true[row]))
             for row, column in np.argwhere(is_match).tolist()
         ],
         missed=np.flatnonzero(~is_match.any(axis=1)).tolist(),
@@ -85,7 +85,7 @@ def _measure_coverage(index: int, truth: list["_Surface"], bodies: list["_Surfac
         points, normals, distance = body.find_closest(truth[index].points)
         distances.append(np.where(_find_owners(truth, points, normals) == index, distance, np.inf))
     is_covered = np.min(distances, axis=0) <= MAX_DISTANCE_M
-    return _share_out(np.where(is_covered, np.argmin(distances, axis=0), -1), len(bodies))
+    return _count_fractions(np.where(is_covered, np.argmin(distances, axis=0), -1), len(bodies))
 
 
 def _find_owners(truth: list["_Surface"], points: np.ndarray, normals: np.ndarray) -> np.ndarray:
@@ -101,7 +101,7 @@ def _find_owners(truth: list["_Surface"], points: np.ndarray, normals: np.ndarra
     return np.where(np.isfinite(costs).any(axis=0), np.argmin(costs, axis=0), -1)
 
 
-def _share_out(owners: np.ndarray, count: int) -> np.ndarray:
+def _count_fractions(owners: np.ndarray, count: int) -> np.ndarray:
     return np.bincount(owners[owners >= 0], minlength=count) / len(owners)
 
 

@@ -1,4 +1,4 @@
-"""Poses from the reconstruction system that comes with Open3D, at its default settings."""
+"""Track a scan with Open3D's reconstruction system, at its default settings."""
 
 import sys
 import tempfile
@@ -24,8 +24,8 @@ from reconstruct.scans.views import resize_color
 WIDTH = 640
 
 
-def open3d_poses(scan: Scan) -> np.ndarray:
-    """Odometry, loop closures and a pose graph. Up to 100 frames, with colour, are one of its fragments."""
+def track_with_open3d(scan: Scan) -> np.ndarray:
+    """Run odometry, loop closure and pose graph optimization on one fragment of up to 100 color frames."""
     sys.path.append(str(Path(o3d.__file__).parent / "examples" / "reconstruction_system"))
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()), silence_native_output():
         system, config = import_module("make_fragments"), {"path_dataset": folder}
@@ -43,7 +43,7 @@ def open3d_poses(scan: Scan) -> np.ndarray:
             Image.fromarray(color).save(color_file, compress_level=1)
             Image.fromarray(np.rint(1000 * depth).astype(np.uint16)).save(depth_file, compress_level=1)
         camera = o3d.camera.PinholeCameraIntrinsic(WIDTH, len(color), intrinsics)
-        with patch.object(system, "pose_estimation", partial(_or_no_match, system.pose_estimation)):
+        with patch.object(system, "pose_estimation", partial(_estimate_pose_or_fail, system.pose_estimation)):
             system.make_posegraph_for_fragment(
                 folder, 0, len(scan), colors, depths, 0, 1, camera, True, config
             )
@@ -52,8 +52,8 @@ def open3d_poses(scan: Scan) -> np.ndarray:
     return np.array([node.pose for node in graph.nodes])
 
 
-def _or_no_match(estimate: Callable[..., Any], *arguments: object) -> Any:
-    """OpenCV 5 raises an error on some pairs that have no solution."""
+def _estimate_pose_or_fail(estimate: Callable[..., Any], *arguments: object) -> Any:
+    """Report no match where OpenCV 5 raises an error, as it does on some pairs that have no solution."""
     try:
         return estimate(*arguments)
     except cv2.error:

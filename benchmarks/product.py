@@ -1,4 +1,4 @@
-"""Run the commands as a user would, and tabulate what they achieve."""
+"""Run simbridge's commands as a user would, and tabulate their results."""
 
 import csv
 import json
@@ -19,11 +19,11 @@ from reconstruct.scene.manifest import SceneObject
 from reconstruct.scene.reader import read_manifest
 
 EPISODES = 50
-REFUSED = 2
+REFUSAL_EXIT_STATUS = 2
 
 
 @dataclass(frozen=True)
-class Run:
+class CommandRun:
     stdout: str
     seconds: float
     gigabytes: float  # Peak resident memory.
@@ -36,7 +36,7 @@ class RefusalError(subprocess.CalledProcessError):
         return " ".join(self.stderr.rpartition("error: ")[2].split())
 
 
-def simbridge(*arguments: object) -> Run:
+def simbridge(*arguments: object) -> CommandRun:
     """Run a command and measure it. Its progress is passed on, and a refusal raises `RefusalError`."""
     command = [sys.executable, "-m", "simbridge", *map(str, arguments)]
     started, messages = time.perf_counter(), []
@@ -50,37 +50,37 @@ def simbridge(*arguments: object) -> Run:
             messages.append(line)
         _, status, usage = os.wait4(process.pid, 0)
         stdout.seek(0)
-        run = Run(stdout.read(), time.perf_counter() - started, peak_gigabytes(usage))
+        run = CommandRun(stdout.read(), time.perf_counter() - started, get_peak_gigabytes(usage))
     if code := os.waitstatus_to_exitcode(status):
-        error = RefusalError if code == REFUSED else subprocess.CalledProcessError
+        error = RefusalError if code == REFUSAL_EXIT_STATUS else subprocess.CalledProcessError
         raise error(code, command, run.stdout, "".join(messages))
     return run
 
 
-def peak_gigabytes(usage: resource.struct_rusage) -> float:
+def get_peak_gigabytes(usage: resource.struct_rusage) -> float:
     """Return the peak resident memory, which macOS counts in bytes and Linux in kibibytes."""
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def built(scan: Path, out: Path, force: bool = False) -> Path:
-    """Return the scene of a default build. Unless forced, one that an earlier part left is used again."""
+def build_real_scene(scan: Path, out: Path, force: bool = False) -> Path:
+    """Build a scan with default options and return the scene. An existing scene is reused unless forced."""
     scene = out / scan.name
     if force or not scene.exists():
         run = simbridge("build", scan, "-o", scene, "--force")
-        update_record(_cost_path(scan, out), seconds=run.seconds, gigabytes=run.gigabytes)
+        update_record(_get_cost_path(scan, out), seconds=run.seconds, gigabytes=run.gigabytes)
     return scene
 
 
-def build_cost(scan: Path, out: Path) -> dict[str, Any]:
-    """Return the `seconds` and `gigabytes` of a scan's build, or nothing if `built` did not make it."""
-    return read_record(_cost_path(scan, out))
+def read_build_cost(scan: Path, out: Path) -> dict[str, Any]:
+    """Return the `seconds` and `gigabytes` of a scan's build, or an empty dict if none were recorded."""
+    return read_record(_get_cost_path(scan, out))
 
 
 def builds(data: Path, out: Path) -> Rows:
     yield ["Scan", "Time", "Peak memory", "Splats", "Objects", "The largest"]
     for scan in real_scans(data):
-        scene = read_manifest(built(scan, out, force=True))
-        cost = build_cost(scan, out)
+        scene = read_manifest(build_real_scene(scan, out, force=True))
+        cost = read_build_cost(scan, out)
         costs = [f"{cost['seconds']:.0f} s", f"{cost['gigabytes']:.1f} GB", f"{scene.quality.splat_count:,}"]
         largest = format_size(scene.objects[0]) if scene.objects else ""
         yield [scan.name, *costs, str(len(scene.objects)), largest]
@@ -102,7 +102,7 @@ def held_out(data: Path, out: Path) -> Rows:
 
 def push(data: Path, out: Path) -> Rows:
     """Push each object in the scene of the first scan."""
-    yield from _successes(built(real_scans(data)[0], out), "push", out / "push")
+    yield from _tabulate_successes(build_real_scene(real_scans(data)[0], out), "push", out / "push")
 
 
 def demo(data: Path, out: Path) -> Rows:
@@ -112,10 +112,10 @@ def demo(data: Path, out: Path) -> Rows:
 
 
 def lift(data: Path, out: Path) -> Rows:
-    """Uses the scene that `demo` left, if there is one."""
+    """Lift each object in the demo's scene, reusing the scene of the `demo` part if it exists."""
     if not (out / "demo").exists():
         simbridge("demo", "-o", out / "demo")
-    yield from _successes(out / "demo" / "scene", "lift", out / "lift")
+    yield from _tabulate_successes(out / "demo" / "scene", "lift", out / "lift")
 
 
 def correlation(data: Path, out: Path) -> Rows:
@@ -141,7 +141,7 @@ def format_size(entry: SceneObject) -> str:
     return " x ".join(f"{1000 * side:.0f}" for side in entry.size) + " mm"
 
 
-def _successes(scene: Path, task: str, out: Path) -> Rows:
+def _tabulate_successes(scene: Path, task: str, out: Path) -> Rows:
     policies = ["expert", "random"]
     yield ["Target", "Size", *policies]
     for entry in read_manifest(scene).objects:
@@ -152,5 +152,5 @@ def _successes(scene: Path, task: str, out: Path) -> Rows:
         yield [entry.name, format_size(entry), *scores]
 
 
-def _cost_path(scan: Path, out: Path) -> Path:
+def _get_cost_path(scan: Path, out: Path) -> Path:
     return out / "build-costs" / f"{scan.name}.json"

@@ -1,14 +1,14 @@
-"""The objects that default builds find in real scans, and whether the expert can lift them."""
+"""List the objects that default builds find in real scans, and test whether the expert can lift them."""
 
 from pathlib import Path
 
 from benchmarks.data_folder import real_scans
 from benchmarks.product import (
     RefusalError,
-    build_cost,
-    built,
+    build_real_scene,
     count_successes,
     format_size,
+    read_build_cost,
 )
 from benchmarks.records import update_record
 from benchmarks.timing import Rows
@@ -20,7 +20,7 @@ DRIFT_S = 10
 
 
 def real_objects(data: Path, out: Path) -> Rows:
-    """List what each scan's scene holds. Scenes that `builds` or an earlier run left are used again."""
+    """List each scene's bodies and quality metrics. Scenes from `builds` or an earlier run are reused."""
     header = [
         "Scan",
         "Objects",
@@ -36,16 +36,16 @@ def real_objects(data: Path, out: Path) -> Rows:
     scans = {}
     for scan in real_scans(data):
         try:
-            scene = built(scan, out)
+            scene = build_real_scene(scan, out)
         except RefusalError as refusal:
             yield [scan.name, *[""] * (len(header) - 2), f"Refused: {refusal}"]
             continue
-        manifest, cost = read_manifest(scene), build_cost(scan, out)
-        moves = measure_drifts(scene, manifest, DRIFT_S)
+        manifest, cost = read_manifest(scene), read_build_cost(scan, out)
+        drifts = measure_drifts(scene, manifest, DRIFT_S)
         scans[scan.name] = cost | {
             "objects": [
-                _record_body(entry) | {"drift_m": move}
-                for entry, move in zip(manifest.objects, moves, strict=True)
+                _record_body(entry) | {"drift_m": drift}
+                for entry, drift in zip(manifest.objects, drifts, strict=True)
             ],
             "fixtures": [_record_body(entry) for entry in manifest.fixtures],
             "quality": manifest.quality.model_dump(),
@@ -54,13 +54,13 @@ def real_objects(data: Path, out: Path) -> Rows:
         update_record(out / "real_objects.json", scans=scans)
         bodies = [_describe_body(entry) for entry in manifest.objects]
         bodies += [f"{_describe_body(entry)}, fixed" for entry in manifest.fixtures]
-        ratios = (manifest.quality.psnr_db, manifest.quality.workspace_psnr_db)
+        psnrs = (manifest.quality.psnr_db, manifest.quality.workspace_psnr_db)
         yield [
             scan.name,
             str(len(manifest.objects)),
             str(len(manifest.fixtures)),
-            f"{1000 * max(moves):.2f} mm" if moves else "",
-            *("" if ratio is None else f"{ratio:.1f} dB" for ratio in ratios),
+            f"{1000 * max(drifts):.2f} mm" if drifts else "",
+            *("" if psnr is None else f"{psnr:.1f} dB" for psnr in psnrs),
             *([f"{cost['seconds']:.0f} s", f"{cost['gigabytes']:.1f} GB"] if cost else ["", ""]),
             "; ".join(bodies),
         ]
@@ -71,7 +71,7 @@ def real_lifts(data: Path, out: Path) -> Rows:
     yield ["Scan", "Target", "Size", "Mass", "Lifted by the expert"]
     for scan in real_scans(data):
         try:
-            scene = built(scan, out)
+            scene = build_real_scene(scan, out)
         except RefusalError as refusal:
             yield [scan.name, "", "", "", f"Build refused: {refusal}"]
             continue

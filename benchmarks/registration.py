@@ -1,4 +1,4 @@
-"""What registering color to depth gains, on a generated scan and on real ones."""
+"""Measure the gain from registering color to depth, on a generated scan and on real scans."""
 
 import time
 from collections.abc import Iterator
@@ -23,23 +23,25 @@ MIN_WORKSPACE_PSNR_DB = {"mug": 24.0}
 
 
 def registration(data: Path, out: Path) -> Rows:
-    """Every real scan is checked for a correction, and those that get one are built."""
+    """Compare two generated scans, and build each real scan whose color needs a correction."""
     yield ["Scan", "Figure", "Measured", "Target", "Met"]
     yield from _compare_generated(out / "registration")
     for path in find_scans(data / "scans") if (data / "scans").is_dir() else []:
         scan, name = read_scan(path), get_scan_name(path)
         depth = measure_depth_stats(scan).median
         started = time.perf_counter()
-        found = register_color(scan, depth).registration
+        correction = register_color(scan, depth).registration
         yield [name, "Time to register", f"{time.perf_counter() - started:.1f} s", "", ""]
-        if found is None:
+        if correction is None:
             yield [name, "Correction", "none", "", ""]
             continue
-        yield [name, "Focal length, of the stated one", f"{found.focal_scale:.3f}", "", ""]
+        yield [name, "Focal length, of the stated one", f"{correction.focal_scale:.3f}", "", ""]
         psnr = _build(path, out / "registration" / name).workspace_psnr_db
         if psnr is not None:
             floor = MIN_WORKSPACE_PSNR_DB.get(name)
-            target = ["", ""] if floor is None else [f"at least {floor:.0f} dB", _say(psnr >= floor)]
+            target = (
+                ["", ""] if floor is None else [f"at least {floor:.0f} dB", _format_yes_no(psnr >= floor)]
+            )
             yield [name, "PSNR over the workspace", f"{psnr:.1f} dB", *target]
 
 
@@ -58,8 +60,14 @@ def _compare_generated(out: Path) -> Iterator[list[str]]:
     yield [name, "Held-out PSNR", f"{best_psnr:.1f} dB", "", ""]
     yield [name, "Median depth error", f"{best_error:.2f} mm", "", ""]
     name = "Generated, 10% shorter and 25 mm off"
-    yield [name, "Held-out PSNR", f"{psnr:.1f} dB", f"at least {floor:.1f} dB", _say(psnr >= floor)]
-    yield [name, "Median depth error", f"{error:.2f} mm", f"at most {ceiling:.2f} mm", _say(error <= ceiling)]
+    yield [name, "Held-out PSNR", f"{psnr:.1f} dB", f"at least {floor:.1f} dB", _format_yes_no(psnr >= floor)]
+    yield [
+        name,
+        "Median depth error",
+        f"{error:.2f} mm",
+        f"at most {ceiling:.2f} mm",
+        _format_yes_no(error <= ceiling),
+    ]
 
 
 def _build(scan: Path, scene: Path, *flags: str) -> Quality:
@@ -67,5 +75,5 @@ def _build(scan: Path, scene: Path, *flags: str) -> Quality:
     return read_manifest(scene).quality
 
 
-def _say(is_met: bool) -> str:
+def _format_yes_no(is_met: bool) -> str:
     return "yes" if is_met else "no"

@@ -1,4 +1,4 @@
-"""Scans without poses, with poor poses, and of great length."""
+"""Measure tracking, pose refinement and the cost of long scans."""
 
 import shutil
 from itertools import product
@@ -8,7 +8,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from benchmarks.data_folder import real_scans
-from benchmarks.open3d_tracking import open3d_poses
+from benchmarks.open3d_tracking import track_with_open3d
 from benchmarks.product import simbridge
 from benchmarks.timing import Rows
 from reconstruct.core.errors import InputError
@@ -21,11 +21,11 @@ from reconstruct.tracking.tracker import track_scan
 from simbridge.demo.tabletop import make_tabletop, write_scan
 
 ORBIT, LONG_ORBIT = (96, 640, 480), (3000, 320, 240)  # Frames, width and height.
-JOLT_M, JOLT_DEGREES = 0.005, 0.5
+PERTURBATION_M, PERTURBATION_DEGREES = 0.005, 0.5
 
 
-def generated(out: Path, frames: int, width: int, height: int) -> Path:
-    """Three turns around the demo's table, with a sensor's noise. It is kept for later runs."""
+def generate_orbit(out: Path, frames: int, width: int, height: int) -> Path:
+    """Write a noisy scan of three turns around the demo's table, unless an earlier run wrote it."""
     folder = out / "generated" / f"orbit-{frames}"
     if not (folder / f"frame-{frames - 1:06d}.pose.txt").exists():
         write_scan(make_tabletop(), folder, frames, width, height)
@@ -33,9 +33,9 @@ def generated(out: Path, frames: int, width: int, height: int) -> Path:
 
 
 def tracking(data: Path, out: Path) -> Rows:
-    """Both sides get the frames that have colour."""
+    """Compare simbridge's and Open3D's tracking errors on the frames that have color."""
     yield ["Scan", "Frames placed", "Error", "Open3D's error"]
-    for path in (generated(out, *ORBIT), *_posed_scans(data)):
+    for path in (generate_orbit(out, *ORBIT), *_list_posed_scans(data)):
         given = read_scan(path)
         given = given.drop_frames(set(range(len(given))) - set(given.color_frames))
         truth = {frame.timestamp: frame.world_from_camera for frame in given.stored}
@@ -45,27 +45,30 @@ def tracking(data: Path, out: Path) -> Rows:
         except InputError as refusal:
             yield [path.name, f"Refused: {refusal}", "", ""]
             continue
-        error = _error(np.array(ours.poses), np.array([truth[frame.timestamp] for frame in ours.stored]))
+        error = _format_trajectory_error(
+            np.array(ours.poses), np.array([truth[frame.timestamp] for frame in ours.stored])
+        )
         yield [
             path.name,
             f"{len(ours)} of {len(scan)}",
             error,
-            _error(open3d_poses(scan), np.array(given.poses)),
+            _format_trajectory_error(track_with_open3d(scan), np.array(given.poses)),
         ]
 
 
 def disturbed(data: Path, out: Path) -> Rows:
-    """Uses the scene that `held_out` left, if there is one."""
+    """Compare builds from given and perturbed poses. Scenes from the `held_out` part are reused."""
     yield ["Scan", "Aligned PSNR", "With disturbed poses"]
-    for path in (generated(out, *ORBIT), *_posed_scans(data)):
+    for path in (generate_orbit(out, *ORBIT), *_list_posed_scans(data)):
         random, copy = np.random.default_rng(0), out / "generated" / f"{path.name}-disturbed"
         shutil.copytree(path, copy, copy_function=shutil.copyfile, dirs_exist_ok=True)
         for file in sorted(copy.rglob("*.pose.txt")):
             turn, shift = (vector / np.linalg.norm(vector) for vector in random.normal(size=(2, 3)))
-            jolt = make_pose(
-                Rotation.from_rotvec(np.radians(JOLT_DEGREES) * turn).as_matrix(), JOLT_M * shift
+            perturbation = make_pose(
+                Rotation.from_rotvec(np.radians(PERTURBATION_DEGREES) * turn).as_matrix(),
+                PERTURBATION_M * shift,
             )
-            np.savetxt(file, np.loadtxt(file) @ jolt)
+            np.savetxt(file, np.loadtxt(file) @ perturbation)
         scenes = [out / "held-out" / scan.name for scan in (path, copy)]
         for scan, scene in zip((path, copy), scenes, strict=True):
             if not scene.exists():
@@ -74,9 +77,9 @@ def disturbed(data: Path, out: Path) -> Rows:
 
 
 def long_scans(data: Path, out: Path) -> Rows:
-    """The shorter scan is every tenth frame of the longer."""
+    """Build a long scan and every tenth frame of it, with given and with tracked poses."""
     yield ["Frames", "Poses", "Time", "Peak memory", "Objects", "PSNR", "inspect"]
-    long, short = generated(out, *LONG_ORBIT), out / "generated" / "orbit-300"
+    long, short = generate_orbit(out, *LONG_ORBIT), out / "generated" / "orbit-300"
     short.mkdir(exist_ok=True)
     for file in (*long.glob("frame-?????0.*"), long / "camera-intrinsics.txt"):
         shutil.copyfile(file, short / file.name)
@@ -97,13 +100,13 @@ def long_scans(data: Path, out: Path) -> Rows:
         ]
 
 
-def _posed_scans(data: Path) -> list[Path]:
+def _list_posed_scans(data: Path) -> list[Path]:
     """Return the real scans that have a pose file for each frame."""
     return [scan for scan in real_scans(data) if any(scan.rglob("*.pose.txt"))]
 
 
-def _error(poses: np.ndarray, true_poses: np.ndarray) -> str:
-    """The RMS distance between the cameras after the best rigid motion."""
+def _format_trajectory_error(poses: np.ndarray, true_poses: np.ndarray) -> str:
+    """Format the absolute trajectory error: the RMS camera distance after the best rigid alignment."""
     ours, theirs = poses[:, :3, 3], true_poses[:, :3, 3]
     gaps = transform_points(fit_kabsch(ours, theirs), ours) - theirs
     return f"{1000 * np.sqrt(np.mean(np.sum(gaps**2, axis=1))):.1f} mm"

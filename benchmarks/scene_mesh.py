@@ -1,4 +1,4 @@
-"""A textured triangle mesh of a built scene, for a renderer that cannot draw splats."""
+"""Convert a built scene to textured triangle meshes, for a renderer that cannot render splats."""
 
 from pathlib import Path
 
@@ -13,29 +13,32 @@ from simbridge.rendering.camera_placement import resize_camera
 from simbridge.rendering.images import View
 from simbridge.scene import Scene
 
-TRIANGLES = 100_000  # Of the background and the objects together.
-SURVEY_SIZE = 480
+TRIANGLES = 100_000  # The total for the background and the objects.
+VIEW_SIZE_PX = 480
 FAR_AWAY = make_pose(translation=(0.0, 0.0, -1000.0))
 
 # In multiples of the median depth. The voxel gives a few times more triangles than are kept.
 VOXEL, DEPTH_LIMIT = 1 / 150, 4.0
 
-Survey = list[tuple[Camera, View[np.ndarray]]]
+ScanViews = list[tuple[Camera, View[np.ndarray]]]
 
 
 def write_meshes(scene: Scene, folder: Path) -> list[Path]:
-    """An OBJ file for the background and one for each object, in their own frames.
+    """Write an OBJ file for the background and one for each object, each in its own frame.
 
-    The background is fused from the splats' depth at the scan's cameras, and the objects have their stored
-    meshes. TinyRenderer has no vertex colours, so each triangle gets one texel, which keeps textures small.
+    The background is fused from the splats' depth at the scan's cameras, and the objects use their stored
+    meshes. TinyRenderer has no vertex colors, so each triangle gets one texel, which keeps textures small.
     """
     entries = scene.manifest.objects
-    bare, furnished = _survey(scene, {entry.name: FAR_AWAY for entry in entries}), _survey(scene, {})
+    bare, furnished = (
+        _render_scan_views(scene, {entry.name: FAR_AWAY for entry in entries}),
+        _render_scan_views(scene, {}),
+    )
     meshes = [o3d.io.read_triangle_mesh(str(scene.folder / entry.mesh)) for entry in entries]
     budget = TRIANGLES - sum(len(mesh.triangles) for mesh in meshes)
     meshes.insert(0, _fuse(bare).simplify_quadric_decimation(budget))
     poses = [np.eye(4), *(np.array(entry.scene_from_object) for entry in entries)]
-    empty_room, full_room = _painted_points(bare), _painted_points(furnished)
+    empty_room, full_room = _backproject_colored_points(bare), _backproject_colored_points(furnished)
     paths = []
     for index, (mesh, pose) in enumerate(zip(meshes, poses, strict=True)):
         vertices, faces = np.asarray(mesh.vertices), np.asarray(mesh.triangles)
@@ -45,30 +48,30 @@ def write_meshes(scene: Scene, folder: Path) -> list[Path]:
     return paths
 
 
-def _survey(scene: Scene, poses: dict[str, np.ndarray]) -> Survey:
-    cameras = [resize_camera(camera, SURVEY_SIZE) for camera in scene.manifest.scan_cameras]
+def _render_scan_views(scene: Scene, poses: dict[str, np.ndarray]) -> ScanViews:
+    cameras = [resize_camera(camera, VIEW_SIZE_PX) for camera in scene.manifest.scan_cameras]
     return [(c, scene.render(c.intrinsics, c.mount_from_camera, c.width, c.height, poses)) for c in cameras]
 
 
-def _fuse(survey: Survey) -> o3d.geometry.TriangleMesh:
-    typical = float(np.median(np.concatenate([view.depth[view.depth > 0] for _, view in survey])))
+def _fuse(views: ScanViews) -> o3d.geometry.TriangleMesh:
+    typical = float(np.median(np.concatenate([view.depth[view.depth > 0] for _, view in views])))
     grid = o3d.t.geometry.VoxelBlockGrid(
         ("tsdf", "weight"), (o3d.core.float32,) * 2, (1, 1), VOXEL * typical, 8, 50_000
     )
-    for camera, view in survey:
+    for camera, view in views:
         depth = o3d.t.geometry.Image(o3d.core.Tensor(view.depth))
         at_halves = np.array(camera.intrinsics)
-        at_halves[:2, 2] += 0.5  # Where Open3D has its pixel centres.
+        at_halves[:2, 2] += 0.5  # Open3D's pixel centers are at 0.5.
         matrices = o3d.core.Tensor(at_halves), o3d.core.Tensor(invert(np.array(camera.mount_from_camera)))
         frame = (depth, *matrices, 1.0, DEPTH_LIMIT * typical, 4.0)
         grid.integrate(grid.compute_unique_block_coordinates(*frame), *frame)
     return grid.extract_triangle_mesh(weight_threshold=0.5).to_legacy()
 
 
-def _painted_points(survey: Survey) -> tuple[KDTree, np.ndarray]:
-    """The surface that the views show, and its colours."""
+def _backproject_colored_points(views: ScanViews) -> tuple[KDTree, np.ndarray]:
+    """Return a k-d tree of the surface points that the views show, and their colors."""
     points, colors = [], []
-    for camera, view in survey:
+    for camera, view in views:
         rows, columns = 2 * np.array(np.nonzero(view.depth[::2, ::2]))
         rays = np.column_stack([columns, rows, np.ones(len(rows))]) @ np.linalg.inv(camera.intrinsics).T
         points.append(

@@ -1,4 +1,4 @@
-"""The time and the peak memory that the default segmenter adds to a build."""
+"""Measure the time and the peak memory that the default segmenter adds to a build."""
 
 import resource
 import time
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.data_folder import real_scans
 from benchmarks.geometry_stages import reconstruct_bodies, start_worker
-from benchmarks.product import peak_gigabytes
+from benchmarks.product import get_peak_gigabytes
 from benchmarks.timing import Rows
 from reconstruct.core.errors import InputError
 
@@ -41,4 +41,4 @@ def _measure(scan: Path, geometry_only: bool) -> tuple[str, float, float]:
     started = time.perf_counter()
     _, segmenter = reconstruct_bodies(scan, geometry_only)
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return segmenter, time.perf_counter() - started, max(map(peak_gigabytes, usages))
+    return segmenter, time.perf_counter() - started, max(map(get_peak_gigabytes, usages))

@@ -1,4 +1,4 @@
-"""The simulator on the CPU against PyBullet's TinyRenderer: a view, a step, and a whole evaluation."""
+"""Time the CPU simulator against PyBullet's TinyRenderer, for a view, a step and a whole evaluation."""
 
 import csv
 import os
@@ -14,12 +14,19 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from benchmarks.camera_policy import Wanderer
+from benchmarks.camera_policy import RandomCameraPolicy
 from benchmarks.data_folder import real_scans
-from benchmarks.product import built, simbridge
+from benchmarks.product import build_real_scene, simbridge
 from benchmarks.scene_mesh import write_meshes
-from benchmarks.timing import RACE_COLUMNS, Rows, Times, agreement, in_turns, race_cells
-from benchmarks.tiny_renderer import TinyCameras, TinyScene, metres
+from benchmarks.timing import (
+    COMPARISON_COLUMNS,
+    Rows,
+    Times,
+    format_comparison,
+    require_agreement,
+    time_alternately,
+)
+from benchmarks.tiny_renderer import TinyCameras, TinyScene, buffer_to_depth
 from reconstruct.core.errors import InputError
 from reconstruct.core.pinhole import make_centered_intrinsics
 from simbridge.core.poses import apply_pose_delta
@@ -33,78 +40,80 @@ from simbridge.scene import Scene, load_scene
 WIDTH, HEIGHT = 640, 480
 VIEWS = 40
 CHECKED_VIEWS = 5
-WANDERING = np.repeat([0.02, 0.03], 3)  # How far poses stray from the scan's, in metres and radians.
+POSE_NOISE = np.repeat([0.02, 0.03], 3)  # Standard deviations about the scan's poses, in meters and radians.
 
 STEPS = 100
 
 EVALUATED_TASK, HORIZON_S = "reach", 4
 ROUNDS, EPISODES, PEER_EPISODES = 3, 20, 2
 
-# A mesh with one colour to a triangle cannot match splats closely. Errors are in metres and in 8-bit levels.
-LEAST_OVERLAP, MOST_DEPTH_ERROR, MOST_COLOR_ERROR = 0.7, 0.025, 30
+# A mesh with one color per triangle cannot match splats closely.
+MIN_OVERLAP, MAX_DEPTH_ERROR_M, MAX_COLOR_ERROR_LEVELS = 0.7, 0.025, 30
 
-Picture = tuple[np.ndarray, np.ndarray]  # Colour, and depth in metres.
+RgbdImage = tuple[np.ndarray, np.ndarray]  # Color, and depth in meters.
 
 
 def view(data: Path, out: Path) -> Rows:
-    yield ["Scene", "Splats", *RACE_COLUMNS]
+    yield ["Scene", "Splats", *COMPARISON_COLUMNS]
     for scan in real_scans(data):
-        with _meshed(built(scan, out)) as (scene, meshes):
-            yield [scan.name, f"{len(scene.splats.gaussians):,}", *_race_views(scene, meshes)]
+        with _open_scene_with_meshes(build_real_scene(scan, out)) as (scene, meshes):
+            yield [scan.name, f"{len(scene.splats.gaussians):,}", *_time_views(scene, meshes)]
 
 
 def step(data: Path, out: Path) -> Rows:
-    yield ["Scene", "Task", *RACE_COLUMNS]
+    yield ["Scene", "Task", *COMPARISON_COLUMNS]
     for scan in real_scans(data):
-        with _meshed(built(scan, out)) as (scene, meshes):
+        with _open_scene_with_meshes(build_real_scene(scan, out)) as (scene, meshes):
             if not scene.manifest.objects:
                 continue
             try:
-                ours = make_env(scene, "push", observations=Wanderer.observations)
+                ours = make_env(scene, "push", observations=RandomCameraPolicy.observations)
             except InputError:
-                ours = make_env(scene, "reach", observations=Wanderer.observations)
-            with closing(ours), closing(_drawn_by_peer(ours, meshes)) as peer:
-                yield [scan.name, ours.task.name, *_race_steps(ours, peer)]
+                ours = make_env(scene, "reach", observations=RandomCameraPolicy.observations)
+            with closing(ours), closing(_make_peer_simulation(ours, meshes)) as peer:
+                yield [scan.name, ours.task.name, *_time_steps(ours, peer)]
 
 
 def episodes(data: Path, out: Path) -> Rows:
-    """In the first scan's scene. Ours is the whole command; the peer's loop is timed once it is set up."""
-    yield ["Workers", "Episodes an hour", "The peer's", *RACE_COLUMNS]
+    """Time the whole `eval` command in the first scan's scene, against the peer's loop without its setup."""
+    yield ["Workers", "Episodes an hour", "The peer's", *COMPARISON_COLUMNS]
     counts = sorted({1, torch.get_num_threads()})
     with (
-        _meshed(built(real_scans(data)[0], out)) as (scene, meshes),
+        _open_scene_with_meshes(build_real_scene(real_scans(data)[0], out)) as (scene, meshes),
         closing(
-            make_env(scene, EVALUATED_TASK, horizon=HORIZON_S, observations=Wanderer.observations)
+            make_env(scene, EVALUATED_TASK, horizon=HORIZON_S, observations=RandomCameraPolicy.observations)
         ) as ours,
-        closing(_drawn_by_peer(ours, meshes)) as peer,
+        closing(_make_peer_simulation(ours, meshes)) as peer,
         TemporaryDirectory() as folder,
     ):
         ours.reset(seed=0), peer.reset(seed=0)
-        finding = _compare(_camera_pairs(ours, peer))
+        finding = _compare_images(_render_camera_pairs(ours, peer))
         played: list[Episode] = []
         commands = [partial(_evaluate, scene.folder, count, Path(folder, str(count))) for count in counts]
-        *times, loops = in_turns(*commands, partial(_plain_loop, peer, played), rounds=ROUNDS, warm_up=0)
+        *times, loops = time_alternately(
+            *commands, partial(_run_peer_rollouts, peer, played), rounds=ROUNDS, warm_up=0
+        )
         theirs = Times([seconds / PEER_EPISODES for seconds in loops.seconds])
         for count, whole in zip(counts, times, strict=True):
             _check_same_episodes(Path(folder, str(count), "episodes.csv"), played)
             each = Times([seconds / EPISODES for seconds in whole.seconds])
             rates = (f"{3600 / one.median:,.0f}" for one in (each, theirs))
-            yield [str(count), *rates, *race_cells(each, theirs, f"the same episodes; {finding}")]
+            yield [str(count), *rates, *format_comparison(each, theirs, f"the same episodes; {finding}")]
 
 
 @contextmanager
-def _meshed(folder: Path) -> Iterator[tuple[Scene, list[Path]]]:
+def _open_scene_with_meshes(folder: Path) -> Iterator[tuple[Scene, list[Path]]]:
     scene = load_scene(folder, "cpu")
     with TemporaryDirectory() as meshes:
         yield scene, write_meshes(scene, Path(meshes))
 
 
-def _race_views(scene: Scene, meshes: Sequence[Path]) -> list[str]:
+def _time_views(scene: Scene, meshes: Sequence[Path]) -> list[str]:
     cameras, rng = scene.manifest.scan_cameras, np.random.default_rng(0)
     focal = cameras[0].intrinsics[0][0] * WIDTH / max(cameras[0].width, cameras[0].height)
     intrinsics = make_centered_intrinsics(focal, WIDTH, HEIGHT)
     near = (cameras[index].mount_from_camera for index in rng.integers(len(cameras), size=VIEWS))
-    poses = [apply_pose_delta(np.array(pose), rng.normal(0, WANDERING)) for pose in near]
+    poses = [apply_pose_delta(np.array(pose), rng.normal(0, POSE_NOISE)) for pose in near]
     peer = TinyScene(
         meshes, np.array([np.eye(4), *(entry.scene_from_object for entry in scene.manifest.objects)])
     )
@@ -112,26 +121,26 @@ def _race_views(scene: Scene, meshes: Sequence[Path]) -> list[str]:
     for pose in poses[:CHECKED_VIEWS]:
         drawn = scene.render(intrinsics, pose, WIDTH, HEIGHT)
         rgb, buffer = peer.draw(intrinsics, pose, WIDTH, HEIGHT)
-        pairs.append(((drawn.rgb, drawn.depth), (rgb, metres(buffer))))
-    finding = _compare(pairs)
+        pairs.append(((drawn.rgb, drawn.depth), (rgb, buffer_to_depth(buffer))))
+    finding = _compare_images(pairs)
     our_poses, their_poses = iter(poses), iter(poses)
-    ours, theirs = in_turns(
+    ours, theirs = time_alternately(
         lambda: scene.render(intrinsics, next(our_poses), WIDTH, HEIGHT),
         lambda: peer.draw(intrinsics, next(their_poses), WIDTH, HEIGHT),
         rounds=VIEWS - 2,
         warm_up=2,
     )
-    return race_cells(ours, theirs, finding)
+    return format_comparison(ours, theirs, finding)
 
 
-def _drawn_by_peer(env: SceneEnv, meshes: Sequence[Path]) -> Simulation:
+def _make_peer_simulation(env: SceneEnv, meshes: Sequence[Path]) -> Simulation:
     peer = Simulation(env.config)
     peer.rig = cast(Any, TinyCameras(meshes, peer.context))
     return peer
 
 
-def _race_steps(ours: SceneEnv, peer: Simulation) -> list[str]:
-    """Every step of the expert's episodes, which bring the wrist camera close to the scene."""
+def _time_steps(ours: SceneEnv, peer: Simulation) -> list[str]:
+    """Time every step of the expert's episodes, which bring the wrist camera close to the scene."""
     our_seconds: list[float] = []
     their_seconds: list[float] = []
     seed = 0
@@ -139,21 +148,22 @@ def _race_steps(ours: SceneEnv, peer: Simulation) -> list[str]:
         actions = run_rollout(
             Trial("", "", "expert", seed, seed), PolicyRunner("expert", "expert"), ours
         ).actions
+        ours.set_interface(peer.interface)  # The rollout turned the cameras off.
         ours.reset(seed=seed), peer.reset(seed=seed)
-        finding = _compare(_camera_pairs(ours, peer))
+        finding = _compare_images(_render_camera_pairs(ours, peer))
         steppers = (partial(next, map(env.step, actions)) for env in (ours, peer))
-        mine, theirs = in_turns(*steppers, rounds=len(actions), warm_up=0)
-        agreement(
+        mine, theirs = time_alternately(*steppers, rounds=len(actions), warm_up=0)
+        require_agreement(
             np.array_equal(ours.snapshot().scene_from_body, peer.snapshot().scene_from_body), "in physics"
         )
         our_seconds += mine.seconds
         their_seconds += theirs.seconds
         seed += 1
-    return race_cells(Times(our_seconds), Times(their_seconds), finding)
+    return format_comparison(Times(our_seconds), Times(their_seconds), finding)
 
 
-def _camera_pairs(ours: Simulation, peer: Simulation) -> Iterator[tuple[Picture, Picture]]:
-    def picture(env: Simulation, camera: str) -> Picture:
+def _render_camera_pairs(ours: Simulation, peer: Simulation) -> Iterator[tuple[RgbdImage, RgbdImage]]:
+    def picture(env: Simulation, camera: str) -> RgbdImage:
         rgb, depth = env.observe([f"rgb_{camera}", f"depth_{camera}"]).values()
         return rgb, depth
 
@@ -161,8 +171,8 @@ def _camera_pairs(ours: Simulation, peer: Simulation) -> Iterator[tuple[Picture,
         yield picture(ours, camera.name), picture(peer, camera.name)
 
 
-def _compare(pairs: Iterable[tuple[Picture, Picture]]) -> str:
-    """The worst of the pairs' median differences, over the pixels where both have a surface."""
+def _compare_images(pairs: Iterable[tuple[RgbdImage, RgbdImage]]) -> str:
+    """Check the worst median difference of any pair, over the pixels where both images have a surface."""
     overlaps, depth_errors, color_errors = [], [], []
     for (rgb, depth), (their_rgb, their_depth) in pairs:
         both = (depth > 0) & (their_depth > 0)
@@ -170,14 +180,14 @@ def _compare(pairs: Iterable[tuple[Picture, Picture]]) -> str:
         depth_errors.append(np.median(np.abs(their_depth - depth)[both]))
         color_errors.append(np.median(np.abs(their_rgb.astype(int) - rgb)[both]))
     overlap, depth_error, color_error = np.min(overlaps), np.max(depth_errors), np.max(color_errors)
-    return agreement(
-        overlap > LEAST_OVERLAP and depth_error < MOST_DEPTH_ERROR and color_error < MOST_COLOR_ERROR,
+    return require_agreement(
+        overlap > MIN_OVERLAP and depth_error < MAX_DEPTH_ERROR_M and color_error < MAX_COLOR_ERROR_LEVELS,
         f"{overlap:.0%} overlap, {1000 * depth_error:.1f} mm and {color_error:.0f} levels apart",
     )
 
 
 def _evaluate(scene: Path, workers: int, out: Path) -> None:
-    policy = f"{Wanderer.__module__}:{Wanderer.__name__}"
+    policy = f"{RandomCameraPolicy.__module__}:{RandomCameraPolicy.__name__}"
     options = ["--task", EVALUATED_TASK, "--policy", policy, "--episodes", EPISODES, "--videos", 0]
     options += ["--horizon", HORIZON_S]
     shutil.rmtree(out, ignore_errors=True)
@@ -185,13 +195,13 @@ def _evaluate(scene: Path, workers: int, out: Path) -> None:
         simbridge("eval", scene, *options, "--real-starts", 0, "--workers", workers, "-o", out)
 
 
-def _plain_loop(env: Simulation, played: list[Episode]) -> None:
-    """The next few of the evaluation's episodes."""
+def _run_peer_rollouts(env: Simulation, played: list[Episode]) -> None:
+    """Run the next `PEER_EPISODES` of the evaluation's episodes, and append them to `played`."""
     for number in range(len(played), len(played) + PEER_EPISODES):
         played.append(
             run_rollout(
                 Trial("", "", "peer", number, derive_episode_seed(0, number)),
-                PolicyRunner("peer", Wanderer()),
+                PolicyRunner("peer", RandomCameraPolicy()),
                 env,
             )
         )
@@ -201,4 +211,4 @@ def _check_same_episodes(table: Path, played: Sequence[Episode]) -> None:
     rows = csv.DictReader(table.read_text().splitlines())
     ours = [(int(row["seed"]), int(row["steps"]), float(row["progress"])) for row in rows]
     theirs = [(episode.trial.seed, len(episode.actions), episode.progress) for episode in played]
-    agreement(np.allclose(ours[: len(theirs)], theirs, rtol=0, atol=1e-4), "in their episodes")
+    require_agreement(np.allclose(ours[: len(theirs)], theirs, rtol=0, atol=1e-4), "in their episodes")

@@ -1,4 +1,4 @@
-"""How fast PyBullet steps on a round or L-shaped support, and how still objects rest there, beside a box."""
+"""Measure PyBullet's step rate and the drift of resting objects on a box, a round and an L-shaped support."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""Crowded generated tabletops, and how closely built objects match theirs."""
+"""Generate crowded tabletops, and measure the surface error of reconstructed objects."""
 
 import numpy as np
 import open3d
@@ -10,26 +10,28 @@ from simbridge.demo import assets
 from simbridge.demo.ray_casting import TexturedSurface, merge_surfaces
 from simbridge.demo.tabletop import Tabletop, TrueObject, sample_tilted_frame
 
-GAPS_M = (0.01, 0.01, 0.015, 0.02, 0.04)  # Each object after the first stands so far from its nearest one.
+GAPS_M = (0.01, 0.01, 0.015, 0.02, 0.04)  # Each object after the first has this gap to its nearest neighbor.
 SAMPLES = 20_000
 
 
-def crowded_tabletop(seed: int) -> Tabletop:
-    """A box, a can, a cup, a bowl and two more of those, in sizes and an order that are drawn from `seed`."""
+def make_crowded_tabletop(seed: int) -> Tabletop:
+    """Generate a box, a can, a cup, a bowl and two more such objects, in random sizes and order."""
     random = np.random.default_rng([seed, 2])
     kinds = ["box", "can", "cup", "bowl"]
     objects: list[TrueObject] = []
     for kind, gap in zip(random.permutation([*kinds, *random.choice(kinds, 2)]), (0, *GAPS_M), strict=True):
         turn = make_pose(rotation_about_z(random.uniform(0, 2 * np.pi)))
-        surfaces = [surface.transform(turn) for surface in _shape(kind, random)]
-        place = _beside([_outline(entry.surfaces) for entry in objects], _outline(surfaces), gap, random)
+        surfaces = [surface.transform(turn) for surface in _sample_shape(kind, random)]
+        place = _place_beside(
+            [_sample_outline(entry.surfaces) for entry in objects], _sample_outline(surfaces), gap, random
+        )
         surfaces = [surface.transform(make_pose(None, (*place, 0))) for surface in surfaces]
         objects.append(TrueObject(str(kind), merge_surfaces(surfaces), kind in ("cup", "bowl"), surfaces))
     return Tabletop(objects, sample_tilted_frame(random), seed)
 
 
-def surface_error(ours: trimesh.Trimesh, true: trimesh.Trimesh) -> float:
-    """The mean distance from each whole surface to the other, undersides included."""
+def measure_surface_error(ours: trimesh.Trimesh, true: trimesh.Trimesh) -> float:
+    """Return the symmetric mean distance between two whole surfaces, undersides included."""
     means = []
     for source, target in ((ours, true), (true, ours)):
         scene = open3d.t.geometry.RaycastingScene()
@@ -39,7 +41,7 @@ def surface_error(ours: trimesh.Trimesh, true: trimesh.Trimesh) -> float:
     return float(np.mean(means))
 
 
-def _shape(kind: str, random: np.random.Generator) -> list[TexturedSurface]:
+def _sample_shape(kind: str, random: np.random.Generator) -> list[TexturedSurface]:
     if kind == "box":
         return assets.make_box(*random.uniform((0.06, 0.03, 0.03), (0.12, 0.06, 0.12)))
     if kind == "can":
@@ -49,17 +51,17 @@ def _shape(kind: str, random: np.random.Generator) -> list[TexturedSurface]:
     return assets.make_bowl(random.uniform(0.055, 0.075))
 
 
-def _outline(surfaces: list[TexturedSurface]) -> np.ndarray:
-    """Close points around a shape, as it is seen from above."""
+def _sample_outline(surfaces: list[TexturedSurface]) -> np.ndarray:
+    """Return dense points on the convex outline of a shape, as seen from above."""
     points = np.concatenate([surface.grid[..., :2].reshape(-1, 2) for surface in surfaces])
     corners = points[ConvexHull(points).vertices]
     return np.linspace(corners, np.roll(corners, 1, axis=0), 2 + 800 // len(corners)).reshape(-1, 2)
 
 
-def _beside(
+def _place_beside(
     others: list[np.ndarray], outline: np.ndarray, gap: float, random: np.random.Generator
 ) -> np.ndarray:
-    """Slid towards the middle from three sides, it stays where it came nearest."""
+    """Slide the outline inward from three directions until `gap` is left, and return the innermost place."""
     if not others:
         return random.uniform(-0.03, 0.03, 2)
     tree, places = KDTree(np.concatenate(others)), []

@@ -1,4 +1,4 @@
-"""Time our work and a peer's in turns, so that a change in the machine's load meets both."""
+"""Time simbridge and a peer alternately, so that a change in the machine's load affects both."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -11,9 +11,9 @@ import torch
 # A part of the benchmark yields a table: the header, then the rows.
 Rows = Iterator[list[str]]
 
-Work = TypeVar("Work", bound=Callable[[], object])
+Operation = TypeVar("Operation", bound=Callable[[], object])
 
-RACE_COLUMNS = ["Ours", "Peer", "Ratio", "Agreement"]
+COMPARISON_COLUMNS = ["Ours", "Peer", "Ratio", "Agreement"]
 
 
 class DisagreementError(RuntimeError):
@@ -29,7 +29,7 @@ class Times:
         return float(np.median(self.seconds))
 
     def __str__(self) -> str:
-        """The median, and in brackets the first and third quartiles."""
+        """Format the median, with the first and third quartiles in parentheses."""
         scale, unit = (1, "s") if self.median >= 1 else (1000, "ms")
         low, middle, high = (
             f"{scale * q:#.3g}".rstrip(".") for q in np.quantile(self.seconds, (0.25, 0.5, 0.75))
@@ -37,41 +37,44 @@ class Times:
         return f"{middle} {unit} ({low} to {high})"
 
 
-def in_turns(*works: Callable[[], object], rounds: int = 9, calls: int = 1, warm_up: int = 2) -> list[Times]:
-    """The time of one call of each. In a round each work is called `calls` times, and a GPU is waited for."""
+def time_alternately(
+    *works: Callable[[], object], rounds: int = 9, calls: int = 1, warm_up: int = 2
+) -> list[Times]:
+    """Return each function's time per call. A round calls each one `calls` times and waits for the GPU."""
     seconds: list[list[float]] = [[] for _ in works]
     for _ in range(warm_up + rounds):
         for work, times in zip(works, seconds, strict=True):
-            started = now()
+            started = read_clock()
             for _ in range(calls):
                 work()
-            times.append((now() - started) / calls)
+            times.append((read_clock() - started) / calls)
     return [Times(times[warm_up:]) for times in seconds]
 
 
-def fastest(makers: Mapping[str, Callable[[], Work]], calls: int = 1) -> tuple[str, Work]:
-    """The name of the settings under which a peer does best, and its work. One is in memory at a time."""
+def choose_fastest(makers: Mapping[str, Callable[[], Operation]], calls: int = 1) -> tuple[str, Operation]:
+    """Return the name and the function of a peer's fastest settings. Only one is in memory at a time."""
     seconds = {
-        name: in_turns(make(), rounds=3, calls=calls, warm_up=1)[0].median for name, make in makers.items()
+        name: time_alternately(make(), rounds=3, calls=calls, warm_up=1)[0].median
+        for name, make in makers.items()
     }
     best = min(seconds, key=seconds.__getitem__)
     return best, makers[best]()
 
 
-def now() -> float:
-    """Seconds, read once the GPU has finished all that it was given."""
+def read_clock() -> float:
+    """Wait for the GPU to finish its queued work, and return the time in seconds."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def agreement(holds: bool, finding: str) -> str:
-    """Give back `finding`, such as "52 dB apart", if the two outputs are close enough to be raced."""
+def require_agreement(holds: bool, finding: str) -> str:
+    """Return `finding`, such as "52 dB apart", or raise `DisagreementError` if the outputs disagree."""
     if not holds:
         raise DisagreementError(f"The two sides disagree: {finding}.")
     return finding
 
 
-def race_cells(ours: Times, peer: Times, finding: str) -> list[str]:
-    """The cells under `RACE_COLUMNS`."""
+def format_comparison(ours: Times, peer: Times, finding: str) -> list[str]:
+    """Format the table cells under `COMPARISON_COLUMNS`."""
     return [str(ours), str(peer), f"{peer.median / ours.median:.1f}x", finding]

@@ -14,10 +14,10 @@ from simbridge.rendering.markers import MARKER_RGB, BallMarker
 from simbridge.rendering.snapshots import Snapshot
 from simbridge.tasks.task import TaskContext
 
-NEAR, FAR = 0.01, 20.0
+NEAR_PLANE_M, FAR_PLANE_M = 0.01, 20.0
 OPENGL_FROM_OPENCV = np.diag([1.0, -1.0, -1.0, 1.0])
 
-# Its fastest: no shadows and no segmentation. The light is in the texture already, as it is in splats.
+# TinyRenderer is fastest without shadows and segmentation. Lighting is baked into the texture, as in splats.
 SETTINGS = {
     "renderer": pybullet.ER_TINY_RENDERER,
     "flags": pybullet.ER_NO_SEGMENTATION_MASK,
@@ -29,7 +29,7 @@ SETTINGS = {
 
 
 class TinyScene:
-    """One body for each of `meshes`, at its pose. The client only draws, and is never stepped."""
+    """A PyBullet client with one body for each mesh. It only renders, and is never stepped."""
 
     def __init__(self, meshes: Sequence[Path], scene_from_body: np.ndarray) -> None:
         self.client = client = connect()
@@ -45,14 +45,19 @@ class TinyScene:
     def draw(
         self, intrinsics: np.ndarray, scene_from_camera: np.ndarray, width: int, height: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The colour, and the depth buffer, which `metres` converts."""
+        """Return the color image and the depth buffer, which `buffer_to_depth` converts to meters."""
         (fx, _, cx), (_, fy, cy), _ = intrinsics
-        # It samples at whole coordinates, counted from the bottom row.
+        # TinyRenderer samples at whole coordinates, counted from the bottom row.
         projection = np.array(
             [
                 [2 * fx / width, 0, 1 - 2 * cx / width, 0],
                 [0, 2 * fy / height, 2 * (cy + 1) / height - 1, 0],
-                [0, 0, (FAR + NEAR) / (NEAR - FAR), 2 * FAR * NEAR / (NEAR - FAR)],
+                [
+                    0,
+                    0,
+                    (FAR_PLANE_M + NEAR_PLANE_M) / (NEAR_PLANE_M - FAR_PLANE_M),
+                    2 * FAR_PLANE_M * NEAR_PLANE_M / (NEAR_PLANE_M - FAR_PLANE_M),
+                ],
                 [0, 0, -1, 0],
             ]
         )
@@ -65,7 +70,7 @@ class TinyScene:
 
 
 class TinyCameras:
-    """Draws a task's world for a `Simulation`: the meshes, the robot as its URDF shows it, and the goal."""
+    """A camera rig for `Simulation` that renders the meshes, the robot's URDF and the goal marker."""
 
     def __init__(self, meshes: Sequence[Path], context: TaskContext) -> None:
         self._world = world = context.world
@@ -98,17 +103,17 @@ class TinyCameras:
         client.resetJointStatesMultiDof(self._robot, self._joints, positions)
         if self._goal is not None:
             client.resetBasePositionAndOrientation(self._goal, snapshot.goal.tolist(), (0, 0, 0, 1))
-        found = {}
+        images = {}
         for name in names:
             kind, _, label = name.partition("_")
             camera = self._cameras[label]
             pose = snapshot.scene_from_camera(camera)
             rgb, buffer = self._scene.draw(np.array(camera.intrinsics), pose, camera.width, camera.height)
-            found[name] = rgb if kind == "rgb" else metres(buffer)
-        return found
+            images[name] = rgb if kind == "rgb" else buffer_to_depth(buffer)
+        return images
 
 
-def metres(buffer: np.ndarray) -> np.ndarray:
-    """Depth along z, and 0 where nothing was drawn."""
-    depth = FAR * NEAR / (FAR - (FAR - NEAR) * buffer.astype(float))
-    return np.where(depth < 0.99 * FAR, depth, 0)
+def buffer_to_depth(buffer: np.ndarray) -> np.ndarray:
+    """Convert a depth buffer to meters along z, with 0 where nothing was rendered."""
+    depth = FAR_PLANE_M * NEAR_PLANE_M / (FAR_PLANE_M - (FAR_PLANE_M - NEAR_PLANE_M) * buffer.astype(float))
+    return np.where(depth < 0.99 * FAR_PLANE_M, depth, 0)

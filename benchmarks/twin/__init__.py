@@ -1,1 +1,1 @@
-"""The twin test. MuJoCo is a simulated stand-in for a real place, which we know only from recordings."""
+"""The twin test, in which MuJoCo stands in for a real workspace that simbridge knows only from recordings."""

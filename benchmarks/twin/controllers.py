@@ -8,12 +8,12 @@ from reconstruct.core.transforms import pose_from_xyzw
 from simbridge.core.poses import compute_heading, compute_pose_delta, make_downward_pose
 from simbridge.sim.actions import MAX_TOOL_DELTA
 
-GRASP_HEIGHT, HOVER, RAISED = 0.09, 0.07, 0.12
+GRASP_HEIGHT_M, HOVER_HEIGHT_M, LIFT_HEIGHT_M = 0.09, 0.07, 0.12
 CLOSING_STEPS = 7
 
 
 class Controller:
-    """It misjudges places by `error` metres along each level axis, and closes `gain` of a gap in a step."""
+    """A proportional controller whose horizontal aiming error has a standard deviation of `error` m."""
 
     observations = ("state",)
 
@@ -21,7 +21,7 @@ class Controller:
         self._error, self._gain = error, gain
 
     def reset(self, seed: int, instruction: str) -> None:
-        self._miss = np.random.default_rng([seed, 9]).normal(0, self._error, 3) * (1, 1, 0)
+        self._aim_error = np.random.default_rng([seed, 9]).normal(0, self._error, 3) * (1, 1, 0)
         self._grasp: np.ndarray | None = None
         self._reaching, self._closed_for = "ball" in instruction, 0
 
@@ -32,21 +32,21 @@ class Controller:
         )
         facing = compute_heading(tool[:3, 0])
         if self._reaching:
-            return self._towards(tool, make_downward_pose(state[:3] + self._miss, facing), -1)
+            return self._move_toward(tool, make_downward_pose(state[:3] + self._aim_error, facing), -1)
         if self._grasp is None:
             askew = (
                 compute_heading(pose_from_xyzw(state[3:6], state[6:10])[:3, 0]) + np.pi / 2
             ) % np.pi - np.pi / 2
-            self._grasp = make_downward_pose(state[3:6] + self._miss + (0, 0, GRASP_HEIGHT), askew)
+            self._grasp = make_downward_pose(state[3:6] + self._aim_error + (0, 0, GRASP_HEIGHT_M), askew)
         error, aim = compute_pose_delta(tool, self._grasp), self._grasp.copy()
         if self._closed_for or np.linalg.norm(error[:3]) < 0.008:
             self._closed_for += 1
-            aim[2, 3] += RAISED * (self._closed_for > CLOSING_STEPS)
+            aim[2, 3] += LIFT_HEIGHT_M * (self._closed_for > CLOSING_STEPS)
         elif np.linalg.norm(error[:2]) > 0.01 or np.linalg.norm(error[3:]) > 0.1:
-            aim[2, 3] += HOVER
-        return self._towards(tool, aim, 1 if self._closed_for else -1)
+            aim[2, 3] += HOVER_HEIGHT_M
+        return self._move_toward(tool, aim, 1 if self._closed_for else -1)
 
-    def _towards(self, tool: np.ndarray, aim: np.ndarray, gripper: float) -> np.ndarray:
+    def _move_toward(self, tool: np.ndarray, aim: np.ndarray, gripper: float) -> np.ndarray:
         move = self._gain * compute_pose_delta(tool, aim) / MAX_TOOL_DELTA
         return np.append(move / max(1.0, np.abs(move).max()), gripper)
 

@@ -1,4 +1,4 @@
-"""The twin test from end to end. Our side goes through the commands, whose outputs are kept for a rerun."""
+"""Run the twin test through simbridge's commands. Their outputs are kept, so a second run resumes."""
 
 import csv
 import json
@@ -14,12 +14,12 @@ import numpy as np
 os.environ.setdefault("MUJOCO_GL", "egl")  # It is read on import. Without a display, Mesa draws on the CPU.
 os.environ.setdefault("EGL_PLATFORM", "surfaceless")
 
-from benchmarks.learning import once
+from benchmarks.learning import run_once
 from benchmarks.product import simbridge
 from benchmarks.timing import Rows
 from benchmarks.twin import controllers, recordings
 from benchmarks.twin import model as truth
-from benchmarks.twin.stand_in import SECONDS, StandIn
+from benchmarks.twin.stand_in import HORIZONS_S, StandIn
 from reconstruct.core.transforms import invert, make_pose, rotation_about_z
 from reconstruct.runtime.progress import track
 from reconstruct.scene.reader import read_manifest
@@ -45,16 +45,23 @@ def twin(data: Path, out: Path) -> Rows:
     yield ["Scene", "Task", "r", "MMRV", "Bias", "r among the camera policies", "Policies at 20% to 80%"]
     (out := out / "twin").mkdir(parents=True, exist_ok=True)
     with closing(StandIn()) as world:
-        scenes, target = _scenes(world, out)
+        scenes, target = _build_variants(world, out)
         for (variant, scene), task in product(scenes.items(), TASKS):
-            policies = {name: str(_learned(out, scenes["whole"], task, target, name)) for name in LEARNED}
-            # Colours are nothing to the scripted policies, whose results are then those in the whole scene.
+            policies = {
+                name: str(_train_policy(out, scenes["whole"], task, target, name)) for name in LEARNED
+            }
+            # The scripted policies ignore color, so they keep their results from the fully calibrated scene.
             policies |= SCRIPTED if variant != "without colours" else {}
             name, real = f"{scene.name}-{task}", out / f"real-{task}.csv"
             words = [word for pair in policies.items() for word in ("--policy", "=".join(pair))]
-            words += ["--horizon", str(SECONDS[task])]
-            words += ["--episodes", str(EPISODES), "--real-starts", str(EPISODES * (variant == "whole"))]
-            once(
+            words += ["--horizon", str(HORIZONS_S[task])]
+            words += [
+                "--episodes",
+                str(EPISODES),
+                "--real-starts",
+                str(EPISODES if variant == "whole" else 0),
+            ]
+            run_once(
                 out,
                 name,
                 "eval",
@@ -70,40 +77,44 @@ def twin(data: Path, out: Path) -> Rows:
                 0,
             )
             _run_sheet(world, scene, target, out / name, policies, real)
-            rates = _rows(out / f"whole-{task}" / "results.csv") + _rows(out / name / "results.csv")
+            rates = _read_rows(out / f"whole-{task}" / "results.csv") + _read_rows(out / name / "results.csv")
             write_csv(out / "sim.csv", list({row["policy"]: row for row in rates}.values()))
-            yield [variant, task, *_figures(out / "sim.csv", real)]
+            yield [variant, task, *_correlate_results(out / "sim.csv", real)]
 
 
 def retrained(data: Path, out: Path) -> Rows:
-    """The policy with only the fixed camera has the widest gap. How much of that is the luck of training?"""
+    """Retrain the fixed-camera policy, which has the widest sim-to-real gap, with other seeds."""
     yield ["Seed", f"Reaches in {EPISODES // 2}, simulated", "In the stand-in"]
     (out := out / "twin").mkdir(parents=True, exist_ok=True)
     with closing(StandIn()) as world:
-        scenes, target = _scenes(world, out)
+        scenes, target = _build_variants(world, out)
         scene = scenes["whole"]
         for seed in OTHER_SEEDS:
-            policy = _learned(out, scene, "reach", target, "fixed", seed)
+            policy = _train_policy(out, scene, "reach", target, "fixed", seed)
             name, real = f"whole-{policy.name}", out / f"real-{policy.name}.csv"
             where = scene, "--task", "reach", "--target", target, "--policy", f"fixed={policy}"
             starts = "--episodes", EPISODES // 2, "--real-starts", EPISODES // 2, "--seed", seed
-            once(out, name, "eval", *where, *starts, "--horizon", SECONDS["reach"], "--videos", 0)
+            run_once(out, name, "eval", *where, *starts, "--horizon", HORIZONS_S["reach"], "--videos", 0)
             _run_sheet(world, scene, target, out / name, {"fixed": str(policy)}, real)
-            (simulated,) = _rows(out / name / "results.csv")
-            yield [str(seed), simulated["successes"], str(sum(int(row["success"]) for row in _rows(real)))]
+            (simulated,) = _read_rows(out / name / "results.csv")
+            yield [
+                str(seed),
+                simulated["successes"],
+                str(sum(int(row["success"]) for row in _read_rows(real))),
+            ]
 
 
-def _rows(path: Path) -> list[dict[str, Any]]:
+def _read_rows(path: Path) -> list[dict[str, Any]]:
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
-def _scenes(world: StandIn, out: Path) -> tuple[dict[str, Path], str]:
-    """Each variant's scene, and their name for the target."""
+def _build_variants(world: StandIn, out: Path) -> tuple[dict[str, Path], str]:
+    """Build and calibrate each variant's scene. Return the scenes and the target's name in them."""
     placed, views = out / "placed", out / "views"
     if not views.exists():
         recordings.write_scan(world, out / "scan")
         recordings.write_views(world, views)
-    once(out, "built", "build", out / "scan", "--quality", "draft")
+    run_once(out, "built", "build", out / "scan", "--quality", "draft")
     if not placed.exists():
         scene = _copy(out / "built", out / "draft")
         robot = "--robot", "panda", "--joints", views / "robot.csv", "--scene", scene
@@ -122,10 +133,10 @@ def _scenes(world: StandIn, out: Path) -> tuple[dict[str, Path], str]:
         recordings.write_joint_log(world, out / "motion.csv", out / "joints.csv")
         recordings.write_slides(world, offsets[target], out / "slides.csv")
     scenes = {variant: out / variant.replace(" ", "-") for variant in VARIANTS}
-    for variant, (colours, identification) in VARIANTS.items():
+    for variant, (colors, identification) in VARIANTS.items():
         if not scenes[variant].exists():
             scene = _copy(placed, out / "draft")
-            for camera in ("fixed", "wrist") * colours:
+            for camera in ("fixed", "wrist") if colors else ():
                 frame = views / f"{camera}.png", "--intrinsics", views / f"{camera}.txt"
                 simbridge("calibrate", "color", scene, *frame, "--camera", camera)
             if identification:
@@ -144,28 +155,28 @@ def _copy(scene: Path, to: Path) -> Path:
 
 def _target_from_object(scene: Path, name: str) -> np.ndarray:
     manifest = read_manifest(scene)
-    scene_from_target = manifest.scene_from_scan @ recordings.SCAN_FROM_TABLE @ truth.THINGS[truth.TARGET][1]
+    scene_from_target = manifest.scene_from_scan @ recordings.SCAN_FROM_TABLE @ truth.OBJECTS[truth.TARGET][1]
     return invert(scene_from_target) @ next(e for e in manifest.objects if e.name == name).scene_from_object
 
 
-def _learned(out: Path, scene: Path, task: str, target: str, name: str, seed: int = 0) -> Path:
+def _train_policy(out: Path, scene: Path, task: str, target: str, name: str, seed: int = 0) -> Path:
     where, (cameras, steps) = (scene, "--task", task, "--target", target), LEARNED[name]
     collecting = "--episodes", DEMONSTRATIONS, "--image-size", IMAGE_SIZE, "--noise", 0.8, "--randomize"
-    once(out, f"{task}-data", "collect", *where, *collecting, "--horizon", SECONDS[task])
+    run_once(out, f"{task}-data", "collect", *where, *collecting, "--horizon", HORIZONS_S[task])
     seen = [word for camera in cameras for word in ("--observation", f"rgb_{camera}")]
-    folder = f"{task}-{name}" + f"-{seed}" * bool(seed)
+    folder = f"{task}-{name}-{seed}" if seed else f"{task}-{name}"
     training = "--steps", steps, "--evaluations", 0, "--seed", seed
-    once(out, folder, "train", *where, "--data", out / f"{task}-data", *seen, *training)
+    run_once(out, folder, "train", *where, "--data", out / f"{task}-data", *seen, *training)
     return out / folder
 
 
 def _run_sheet(
     world: StandIn, scene: Path, target: str, evaluation: Path, sources: dict[str, str], path: Path
 ) -> None:
-    """As a person would: set up each row's start by its figures, run its policy, and fill in the result."""
+    """Fill in the trial sheet by running each row's policy from its initial state in the stand-in."""
     if path.exists():
         return
-    rows = _rows(evaluation / "real-trials" / "sheet.csv")
+    rows = _read_rows(evaluation / "real-trials" / "sheet.csv")
     policies = {name: open_policy(source) for name, source in sources.items()}
     object_from_target = invert(_target_from_object(scene, target))
     for row in track(rows, "Trials in the stand-in"):
@@ -185,7 +196,7 @@ def _run_sheet(
     write_csv(path, rows)
 
 
-def _figures(sim: Path, real: Path) -> list[str]:
+def _correlate_results(sim: Path, real: Path) -> list[str]:
     study = json.loads(simbridge("correlate", "--sim", sim, "--real", real, "--json").stdout)
     learned = np.array([(pair["sim"], pair["real"]) for pair in study["pairs"] if pair["policy"] in LEARNED])
     among = np.corrcoef(learned.T)[0, 1] if np.ptp(learned, axis=0).all() else None

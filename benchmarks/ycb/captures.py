@@ -29,7 +29,7 @@ FIXED_POSE_ERROR = (0.002, 0.2)
 
 @dataclass(frozen=True)
 class Shot:
-    """One frame to be taken."""
+    """The camera, true pose and pose noise of one frame to render."""
 
     camera: StereoCamera
     table_from_camera: np.ndarray
@@ -113,7 +113,7 @@ def _write_scan(
     folder: Path,
     random: np.random.Generator,
 ) -> None:
-    """Write a scan under another name and then rename it, so that an interrupted run leaves no half scan."""
+    """Write a scan under a temporary name and then rename it, so an interruption leaves no partial scan."""
     draft = folder.with_name(f".{folder.name}.partial")
     for images in ("rgb", "depth"):
         (draft / images).mkdir(parents=True, exist_ok=True)

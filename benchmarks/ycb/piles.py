@@ -29,7 +29,7 @@ MIN_CONVEXITY = 0.92  # A mesh that fills less of its convex hull is decomposed 
 MAX_CONCAVITY = 0.08  # The threshold of that decomposition.
 
 DROP_RADIUS_M = 0.11
-DROP_HEIGHT_M = 0.004  # Above whatever is beneath the object.
+DROP_HEIGHT_M = 0.004  # The clearance from which an object is dropped.
 MAX_PILE_RADIUS_M = 0.19  # No object's center is farther from the middle of the table.
 MAX_MOTION_M = 0.0005  # A pile is at rest if no vertex moves farther in `REST_S`.
 MAX_PENETRATION_M = 0.001
@@ -79,7 +79,7 @@ def load_models(folder: Path, cache: Path) -> list[Model]:
 def drop_pile(models: list[Model], seed: int) -> list[Placement]:
     """Drop five to seven objects close together, and return their poses once they are at rest.
 
-    A pile is drawn again until most of its objects touch another, and one leans or lies on another.
+    A pile is sampled again until most of its objects touch another, and one leans or lies on another.
     """
     random = np.random.default_rng([seed, 0])
     count = int(random.integers(MIN_OBJECTS, MAX_OBJECTS + 1))
@@ -109,7 +109,7 @@ def _load_model(path: Path, cache: Path) -> Model:
     return Model(path.stem, mesh, collision)
 
 
-def _draw_orientation(model: Model, random: np.random.Generator) -> np.ndarray:
+def _sample_orientation(model: Model, random: np.random.Generator) -> np.ndarray:
     """Turn one side of the bounding box down, a large side more often than a small one, at any heading."""
     areas = 1 / model.mesh.extents
     up = np.eye(3)[random.choice(3, p=areas / areas.sum())] * random.choice([-1, 1])
@@ -152,7 +152,7 @@ class _Simulation:
                 * np.sqrt(random.random())
                 * rotation_about_z(random.uniform(0, 2 * np.pi))[:, 0]
             )
-            self._lower(body, make_pose(_draw_orientation(model, random), place + np.array([0, 0, 0.6])))
+            self._lower(body, make_pose(_sample_orientation(model, random), place + np.array([0, 0, 0.6])))
             self._run(FALL_S)
             centers = np.array([each.table_from_object[:2, 3] for each in self.placements()])
             if np.linalg.norm(centers, axis=1).max() < MAX_PILE_RADIUS_M:

@@ -24,7 +24,7 @@ SPECULAR_STRENGTH, SPECULAR_EXPONENT = 0.18, 40
 
 @dataclass(frozen=True)
 class IdealView:
-    """What a camera without faults would see."""
+    """The images of a camera without noise or other faults."""
 
     color: np.ndarray  # (H, W, 3) sRGB in [0, 1].
     depth: np.ndarray  # (H, W) in meters along the optical axis.
@@ -58,7 +58,9 @@ class PileRenderer:
         depth = np.nan_to_num(depth, posinf=10)  # A ray can slip between two walls.
         color *= self._look_up_shadow(eye + depth[..., None] * directions)
 
-        hits = {key: value.numpy() for key, value in self._scene.cast_rays(_pack(eye, directions)).items()}
+        hits = {
+            key: value.numpy() for key, value in self._scene.cast_rays(_pack_rays(eye, directions)).items()
+        }
         ids = np.where(hits["t_hit"] < depth, hits["geometry_ids"].astype(int), -1)
         depth = np.minimum(depth, hits["t_hit"])
         points = eye + depth[..., None] * directions
@@ -72,7 +74,7 @@ class PileRenderer:
 
     def find_occluded(self, points: np.ndarray, eye: np.ndarray) -> np.ndarray:
         """Return which of (H, W, 3) surface points an object hides from `eye`."""
-        return self._scene.test_occlusions(_pack(eye, points - eye), tfar=0.995).numpy()
+        return self._scene.test_occlusions(_pack_rays(eye, points - eye), tfar=0.995).numpy()
 
     def _shade(
         self, index: int, triangles: np.ndarray, uv: np.ndarray, points: np.ndarray, to_eye: np.ndarray
@@ -95,7 +97,7 @@ class PileRenderer:
 
         def visible_cosine(directions: np.ndarray) -> np.ndarray:
             cosines = (normals @ directions.T).clip(0)
-            blocked = self._scene.test_occlusions(_pack(origins[:, None], directions)).numpy()
+            blocked = self._scene.test_occlusions(_pack_rays(origins[:, None], directions)).numpy()
             return np.where(blocked, 0, cosines).mean(axis=1, keepdims=True)
 
         sky = BOUNCE_SHARE + (1 - BOUNCE_SHARE) * 2 * visible_cosine(_spread_over_sky(SKY_RAYS))
@@ -133,7 +135,7 @@ def _spread_over_sky(count: int) -> np.ndarray:
     return np.column_stack([radii * np.cos(angles), radii * np.sin(angles), heights])
 
 
-def _pack(origins: np.ndarray, directions: np.ndarray) -> open3d.core.Tensor:
+def _pack_rays(origins: np.ndarray, directions: np.ndarray) -> open3d.core.Tensor:
     packed = np.concatenate(np.broadcast_arrays(origins, directions), axis=-1, dtype=np.float32)
     return open3d.core.Tensor.from_numpy(packed)
 

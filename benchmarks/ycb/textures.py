@@ -1,4 +1,4 @@
-"""Color for scanned meshes: their own if they have any, and otherwise generated labels and paint."""
+"""Color scanned meshes with their own vertex colors, or else with generated labels and paint."""
 
 import colorsys
 from collections.abc import Callable
@@ -20,13 +20,13 @@ OVERSAMPLING = 3
 # A mesh is taken for a package, and is given a label, if it is nearly convex and is not a ball.
 MIN_PACKAGE_CONVEXITY = 0.85
 MIN_PACKAGE_ASPECT = 1.3
-MAX_ROUND_ASPECT = 1.2  # Of a package's cross section.
+MAX_ROUND_ASPECT = 1.2  # A package with a more elongated cross section is not round.
 MIN_BOX_FILL = 0.7  # The share of its bounding box that a carton fills, and a bottle does not.
 MAX_ONE_COLOR_CONCAVITY = 0.3  # A more concave mesh is taken for a tool, whose parts differ in color.
 
 
 def make_texture(mesh: trimesh.Trimesh, random: np.random.Generator) -> Texture:
-    """Return the mesh's own colors, or generate some that suit its shape. Its axes must be its box's."""
+    """Return the mesh's own colors, or generate some for its shape. The mesh must be axis-aligned."""
     if mesh.visual is not None and mesh.visual.kind is not None:
         return _sample_own_colors(mesh)
     convexity = mesh.volume / mesh.convex_hull.volume
@@ -46,7 +46,7 @@ def _sample_own_colors(mesh: trimesh.Trimesh) -> Texture:
 
 
 def _paint_mottled(mesh: trimesh.Trimesh, random: np.random.Generator, two_tone: bool) -> Texture:
-    color = np.divide(_draw_color(random), 255)
+    color = np.divide(_sample_color(random), 255)
     waves = random.normal(0, 250, (3, 24))  # In radians per meter.
     axis = np.argmax(mesh.extents)
     border = random.uniform(-0.2, 0.2) * mesh.extents[axis] if two_tone else np.inf
@@ -61,7 +61,7 @@ def _paint_mottled(mesh: trimesh.Trimesh, random: np.random.Generator, two_tone:
 def _wrap_label(mesh: trimesh.Trimesh, random: np.random.Generator) -> Texture:
     across, along, up = np.argsort(mesh.extents)
     label = _draw_label(
-        np.pi * mesh.extents[[across, along]].mean() / 2, mesh.extents[up], _draw_color(random), random
+        np.pi * mesh.extents[[across, along]].mean() / 2, mesh.extents[up], _sample_color(random), random
     )
 
     def texture(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
@@ -76,7 +76,7 @@ def _wrap_label(mesh: trimesh.Trimesh, random: np.random.Generator) -> Texture:
 
 
 def _label_box(mesh: trimesh.Trimesh, random: np.random.Generator) -> Texture:
-    color = _draw_color(random)
+    color = _sample_color(random)
     planes = [(1, 2), (0, 2), (0, 1)]
     labels = [_draw_label(mesh.extents[right], mesh.extents[up], color, random) for right, up in planes]
 
@@ -92,7 +92,7 @@ def _label_box(mesh: trimesh.Trimesh, random: np.random.Generator) -> Texture:
     return texture
 
 
-def _draw_color(random: np.random.Generator) -> tuple[int, ...]:
+def _sample_color(random: np.random.Generator) -> tuple[int, ...]:
     hue = random.choice([0.0, 0.06, 0.14, 0.3, 0.58, 0.63]) + random.normal(0, 0.015)
     color = colorsys.hsv_to_rgb(hue % 1, random.uniform(0.55, 0.9), random.uniform(0.5, 0.92))
     return tuple(round(255 * channel) for channel in color)
@@ -109,13 +109,13 @@ def _draw_label(
     def box(left: float, top: float, right: float, bottom: float) -> tuple[float, ...]:
         return left * width, top * height, right * width, bottom * height
 
-    band, lettering = (PAPER, color) if random.random() < 0.5 else (_draw_color(random), PAPER)
+    band, lettering = (PAPER, color) if random.random() < 0.5 else (_sample_color(random), PAPER)
     draw.rectangle(box(0, random.choice([0, 0.1]), 1, 0.36), band)
     font = ImageFont.load_default(min(0.2 * width, 0.2 * height))
     draw.text((width / 2, 0.23 * height), random.choice(WORDS), lettering, font, "mm", stroke_width=2)
-    draw.ellipse(box(0.08, 0.42, 0.56, 0.74), _draw_color(random), PAPER, 2 * OVERSAMPLING)
+    draw.ellipse(box(0.08, 0.42, 0.56, 0.74), _sample_color(random), PAPER, 2 * OVERSAMPLING)
     for x, y in random.uniform((0.16, 0.48), (0.38, 0.62), (5, 2)):
-        draw.ellipse(box(x, y, x + 0.1, y + 0.06), _draw_color(random))
+        draw.ellipse(box(x, y, x + 0.1, y + 0.06), _sample_color(random))
     draw.rectangle(box(0.62, 0.44, 0.95, 0.9), PAPER)
     font = ImageFont.load_default(min(0.036 * width, 0.04 * height))
     for top in np.arange(0.46, 0.72, 0.045):

@@ -1,6 +1,7 @@
-"""One fault is planted in a simulated robot, and `diagnose` gets only its log. No setting's value is logged.
+"""Plant one fault in a simulated robot, and check whether `diagnose` names its source from the log.
 
-The faults are drawn here, with sizes and directions of their own, and some are of kinds that it never tries.
+The log holds no parameter values. The faults have their own sizes and directions, and some are of kinds that
+`diagnose` never tries.
 """
 
 import json
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.learning import BOX, plain_policy, table_scene
+from benchmarks.learning import LIFT_BOX_OPTIONS, build_table_scene, train_plain_policy
 from benchmarks.product import simbridge
 from benchmarks.timing import Rows
 from simbridge.evaluation.evaluator import EvaluationConfig, Evaluator
@@ -19,12 +20,12 @@ from simbridge.rollout.episode import Episode, Trial, derive_episode_seed
 from simbridge.tables.writing import write_csv
 
 CASES, TRIALS, SEED = 20, 20, 1
-# A fault counts only if it breaks the policy this often in its first trials. Nobody diagnoses a success.
-FIRST_TRIALS, FEWEST_FAILURES = 6, 2
-TARGET, HORIZON_S = BOX[-1], 8
+# A fault counts only if it breaks the policy this often in its first trials.
+FIRST_TRIALS, MIN_FAILURES = 6, 2
+TARGET, HORIZON_S = LIFT_BOX_OPTIONS[-1], 8
 
-# The least and the most of each. Those with a sign of ± go either way.
-FAULTS = {
+# The range of each fault. A fault marked ± gets a random sign.
+FAULT_RANGES = {
     "camera": {
         "±exposure_ev": (1, 2.5),
         "±white_balance_mired": (80, 200),
@@ -53,8 +54,8 @@ FAULTS = {
 
 def planted_faults(data: Path, out: Path) -> Rows:
     yield ["Planted", "Successes", "Named", "From outcomes alone"]
-    scene, policy = table_scene(out, 0), plain_policy(out)
-    config, right = (
+    scene, policy = build_table_scene(out, 0), train_plain_policy(out)
+    config, correct = (
         EvaluationConfig([scene], ["lift"], {"plain": policy}, target=TARGET, horizon=HORIZON_S),
         np.zeros(2, int),
     )
@@ -62,7 +63,7 @@ def planted_faults(data: Path, out: Path) -> Rows:
         (place,) = evaluator.settings
         for case in range(CASES):
             source = GAP_SOURCES[case % len(GAP_SOURCES)]
-            for fault in _faults(source, np.random.default_rng([SEED, case])):
+            for fault in _sample_faults(source, np.random.default_rng([SEED, case])):
                 trials = [
                     Trial(
                         *place,
@@ -74,23 +75,24 @@ def planted_faults(data: Path, out: Path) -> Rows:
                     )
                     for n in range(TRIALS)
                 ]
-                if sum(not each.success for each in evaluator.run(trials[:FIRST_TRIALS])) >= FEWEST_FAILURES:
+                if sum(not each.success for each in evaluator.run(trials[:FIRST_TRIALS])) >= MIN_FAILURES:
                     break
             episodes = evaluator.run(trials)
-            named = [_named(out, scene, policy, episodes, measured) for measured in (True, False)]
-            right += np.equal(named, source)
+            named = [_diagnose_source(out, scene, policy, episodes, measured) for measured in (True, False)]
+            correct += np.equal(named, source)
             yield ["{} = {:.3g}".format(*fault), f"{sum(each.success for each in episodes)}/{TRIALS}", *named]
-    yield ["Right", "", *(f"{number}/{CASES}" for number in right)]
+    yield ["Right", "", *(f"{number}/{CASES}" for number in correct)]
 
 
-def _faults(source: str, rng: np.random.Generator) -> Iterator[tuple[str, float]]:
+def _sample_faults(source: str, rng: np.random.Generator) -> Iterator[tuple[str, float]]:
     while True:
-        name = str(rng.choice(list(FAULTS[source])))
+        name = str(rng.choice(list(FAULT_RANGES[source])))
         sign = rng.choice([-1, 1]) if name.startswith("±") else 1
-        yield f"{source}.{name.lstrip('±')}", float(sign * rng.uniform(*FAULTS[source][name]))
+        yield f"{source}.{name.lstrip('±')}", float(sign * rng.uniform(*FAULT_RANGES[source][name]))
 
 
-def _named(out: Path, scene: Path, policy: Path, episodes: list[Episode], measured: bool) -> str:
+def _diagnose_source(out: Path, scene: Path, policy: Path, episodes: list[Episode], measured: bool) -> str:
+    """Write the episodes as a real log, with metrics if `measured`, and return the diagnosed source."""
     rows = [
         {"success": int(each.success), "failure": each.failure}
         | ({"duration_s": len(each.actions) / each.control.rate, **each.gauges} if measured else {})
@@ -98,5 +100,5 @@ def _named(out: Path, scene: Path, policy: Path, episodes: list[Episode], measur
     ]
     write_csv(out / "planted.csv", rows)
     options = "--policy", policy, "--horizon", HORIZON_S, "--real", out / "planted.csv"
-    simbridge("diagnose", scene, *BOX, *options, "-o", out / "diagnosis")
+    simbridge("diagnose", scene, *LIFT_BOX_OPTIONS, *options, "-o", out / "diagnosis")
     return str(json.loads((out / "diagnosis" / "diagnosis.json").read_text())["verdict"]["source"])

@@ -1,4 +1,4 @@
-"""The splats that the kernels are timed on: a real scan's, and generated ones."""
+"""The real and generated splat scenes on which the kernels are timed."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from benchmarks.data_folder import real_scans
-from benchmarks.timing import now
+from benchmarks.timing import read_clock
 from cuda_kernels.gaussians import SH_REST_COUNTS, Gaussians
 from cuda_kernels.morton import compute_morton_order
 from cuda_kernels.rasterize import render
@@ -23,7 +23,7 @@ from reconstruct.splats.training import SplatTrainer
 from reconstruct.stages.initial_splats import initialize_splats
 from reconstruct.tracking.preparation import FrameSet, prepare_frames
 
-RECIPE = QUALITY_PRESETS["standard"]
+PRESET = QUALITY_PRESETS["standard"]
 MILLION = 1_000_000
 
 
@@ -32,15 +32,15 @@ class SeededScan:
     frames: FrameSet
     typical_depth: float
     seeds: Gaussians
-    seconds: float  # Of reading, fusing and seeding.
+    seconds: float  # The time taken to read, fuse and seed the scan.
 
     def trainer(self) -> SplatTrainer:
         photo_count = sum(view.color is not None for view in self.frames.training)
-        return SplatTrainer(self.seeds, RECIPE, photo_count, self.typical_depth)
+        return SplatTrainer(self.seeds, PRESET, photo_count, self.typical_depth)
 
 
 @dataclass(frozen=True)
-class Splats:
+class SplatScene:
     name: str
     gaussians: Gaussians
     photos: list[Photo]
@@ -51,33 +51,35 @@ class Splats:
 
 
 @cache
-def seeded(path: Path, device: torch.device) -> SeededScan:
-    """A scan as a build has it when training starts."""
-    started, prepared = now(), prepare_frames(read_scan(path), RECIPE.longest_side, hold_out=True)
+def seed_scan(path: Path, device: torch.device) -> SeededScan:
+    """Read, fuse and seed a scan, as a build does before splat training."""
+    started, prepared = read_clock(), prepare_frames(read_scan(path), PRESET.longest_side, hold_out=True)
     views, depth = prepared.frames.training, prepared.typical_depth
     seeds = initialize_splats(
-        fuse_tsdf(views, depth, prepared.mismatch, device, prepared.streamed), views, depth, RECIPE, device
+        fuse_tsdf(views, depth, prepared.mismatch, device, prepared.streamed), views, depth, PRESET, device
     )
-    return SeededScan(prepared.frames, depth, seeds, now() - started)
+    return SeededScan(prepared.frames, depth, seeds, read_clock() - started)
 
 
 @cache
-def trained(path: Path, device: torch.device) -> Splats:
-    scan = seeded(path, device)
+def train_scene(path: Path, device: torch.device) -> SplatScene:
+    scan = seed_scan(path, device)
     trainer = scan.trainer()
     trainer.train(scan.frames.training, 1.0)
-    return Splats(path.name, trainer.splats, make_photos(scan.frames.training, device), scan.typical_depth)
+    return SplatScene(
+        path.name, trainer.splats, make_photos(scan.frames.training, device), scan.typical_depth
+    )
 
 
 @cache
-def generated(count: int, device: torch.device) -> Splats:
-    """Forty balls on a table before a wall, at 1280 x 720. Sizes and opacities are made uneven."""
+def generate_splat_scene(count: int, device: torch.device) -> SplatScene:
+    """Generate forty balls on a table before a wall, with uneven splats and 1280x720 photos."""
     random = np.random.default_rng(0)
     flat = random.uniform((-0.8, -0.6), (0.8, 0.6), (count, 2))
     on_wall, on_ball = np.digitize(random.random(count), (0.4, 0.7)) == np.array([[1], [2]])
     points, normals = np.column_stack([flat, np.zeros(count)]), np.tile((0.0, 0.0, 1.0), (count, 1))
     points[on_wall] = np.column_stack([flat[:, 0], np.full(count, 0.6), 0.75 * (flat[:, 1] + 0.6)])[on_wall]
-    normals[on_wall], normals[on_ball] = (0, -1, 0), directions(int(on_ball.sum()), random)
+    normals[on_wall], normals[on_ball] = (0, -1, 0), sample_directions(int(on_ball.sum()), random)
     balls = random.uniform((-0.7, -0.5, 0.03), (0.7, 0.5, 0.08), (40, 3))[random.integers(40, size=count)]
     points[on_ball] = (balls + balls[:, 2:] * normals)[on_ball]
     colors = 0.5 + 0.3 * np.sin(20 * points + 3 * normals) + random.normal(0, 0.05, (count, 3))
@@ -97,20 +99,20 @@ def generated(count: int, device: torch.device) -> Splats:
         camera = Views.from_poses(intrinsics, pose, 1280, 720).to(device)
         truth = render(even, camera)
         photos.append(Photo(intrinsics, pose, camera, truth.color.clamp(0, 1), truth.depth))
-    return Splats("generated", uneven[compute_morton_order(uneven.means)], photos, 1.3)
+    return SplatScene("generated", uneven[compute_morton_order(uneven.means)], photos, 1.3)
 
 
-def on_the_gpu(data: Path) -> list[Splats]:
-    """Every scan in `data`, trained, and a generated scene of a million."""
+def load_gpu_scenes(data: Path) -> list[SplatScene]:
+    """Return a trained scene for every scan in `data`, and a generated scene of a million Gaussians."""
     device = torch.device("cuda")
-    return [*(trained(path, device) for path in real_scans(data)), generated(MILLION, device)]
+    return [*(train_scene(path, device) for path in real_scans(data)), generate_splat_scene(MILLION, device)]
 
 
-def directions(count: int, random: np.random.Generator) -> np.ndarray:
+def sample_directions(count: int, random: np.random.Generator) -> np.ndarray:
     vectors = random.normal(size=(count, 3))
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-def decibels_apart(image: torch.Tensor, other: torch.Tensor) -> float:
-    """The PSNR of two images whose values run from 0 to 1."""
+def compute_psnr(image: torch.Tensor, other: torch.Tensor) -> float:
+    """Return the PSNR between two images whose values run from 0 to 1."""
     return -10 * float((image.clamp(0, 1) - other.clamp(0, 1)).square().mean().clamp(min=1e-10).log10())
