@@ -21,11 +21,11 @@ from simbridge.correlation.prediction_powered import estimate_with_ppi
 from simbridge.correlation.rates import Rate, TrialResult
 
 STUDIES, RATE_STUDIES, SEED = 2000, 2000, 2
-SETS = 1000  # A metric's true value is computed from this many sets of policies.
+POLICY_SETS = 1000  # A metric's true value is computed from this many sets of policies.
 
 
 @dataclass(frozen=True)
-class World:
+class PolicyPopulation:
     """The distribution of true success rates from which a study's policies are sampled."""
 
     logistic: bool
@@ -37,7 +37,7 @@ class World:
     shared: float  # The share of a policy's skill, and of the simulator's error on it, that all tasks have.
 
     @classmethod
-    def sample(cls, rng: np.random.Generator, tasks: int, perfect: bool) -> "World":
+    def sample(cls, rng: np.random.Generator, tasks: int, perfect: bool) -> "PolicyPopulation":
         errors = np.exp(rng.uniform(np.log(0.02), np.log(0.3)) + rng.normal(0, 0.3, tasks))
         biases = rng.normal(0, 0.08) + rng.normal(0, 0.05, tasks)
         centers, spreads = rng.uniform(0.3, 0.7, tasks), rng.uniform(0.1, 0.28, tasks)
@@ -86,7 +86,7 @@ def study(rng: np.random.Generator) -> Iterator[tuple[tuple[str, str], bool]]:
     tasks, policies = int(rng.choice([2, 3, 6])), int(rng.choice([4, 6, 10, 20]))
     trials = np.array([rng.choice([25, 50, 200]), rng.choice([10, 20, 50])])[:, None, None]
     perfect = bool(rng.random() < 0.25)
-    population = World.sample(rng, tasks, perfect)
+    population = PolicyPopulation.sample(rng, tasks, perfect)
     true = population.sample_rates(rng, policies + 1)  # The last policy is only simulated.
     rows = [
         {"domain": ("sim", "real")[side], "policy": policy, "task": task}
@@ -96,26 +96,31 @@ def study(rng: np.random.Generator) -> Iterator[tuple[tuple[str, str], bool]]:
     ]
     result = correlate(rows)
     for task, prediction in enumerate(result.predictions):
-        yield ("prediction", ""), _holds(prediction.interval, true[1, -1, task])
+        yield ("prediction", ""), _contains(prediction.interval, true[1, -1, task])
     if perfect:
         for group in result.tasks.values():
             yield from (
-                (("noise ceiling", n), _holds(c[1:], group.metrics[n])) for n, c in group.ceiling.items()
+                (("noise ceiling", n), _contains(c[1:], group.metrics[n])) for n, c in group.ceiling.items()
             )
         return
-    many = population.sample_rates(rng, SETS, policies)
+    many = population.sample_rates(rng, POLICY_SETS, policies)
     for name, metric in METRICS.items():
-        truths = [_truth(metric, metric.grows_with_policies, many[..., task], rng) for task in range(tasks)]
+        truths = [
+            _compute_true_metric(metric, metric.grows_with_policies, many[..., task], rng)
+            for task in range(tasks)
+        ]
         groups = list(result.tasks.values())
         defined = [truth for truth, group in zip(truths, groups, strict=True) if name in group.intervals]
-        pooled = _truth(metric, metric.grows_with_policies, many.reshape(2, SETS, -1), rng)
+        pooled = _compute_true_metric(
+            metric, metric.grows_with_policies, many.reshape(2, POLICY_SETS, -1), rng
+        )
         for scope, group, truth in (
             *(("task", *pair) for pair in zip(groups, truths, strict=True)),
             ("mean over tasks", result.mean_over_tasks, float(np.mean(defined or [0]))),
             ("pooled", result.pooled, pooled),
         ):
             if name in group.intervals:
-                yield (scope, name), _holds(group.intervals[name], truth)
+                yield (scope, name), _contains(group.intervals[name], truth)
 
 
 def paired_study(rng: np.random.Generator, trials: int) -> tuple[bool, bool, float]:
@@ -138,10 +143,10 @@ def paired_study(rng: np.random.Generator, trials: int) -> tuple[bool, bool, flo
         clopper_pearson_interval(real.sum(), trials),
     )
     assert result is not None
-    return _holds(exact, truth), _holds(result.interval, truth), np.ptp(result.interval) / np.ptp(exact)
+    return _contains(exact, truth), _contains(result.interval, truth), np.ptp(result.interval) / np.ptp(exact)
 
 
-def _truth(
+def _compute_true_metric(
     metric: Callable[..., np.ndarray], in_sets: bool, true_rates: np.ndarray, rng: np.random.Generator
 ) -> float:
     if in_sets:
@@ -149,5 +154,5 @@ def _truth(
     return float(metric(*rng.permutation(true_rates.reshape(2, 1, -1), axis=2))[0])
 
 
-def _holds(interval: Any, truth: Any) -> bool:
+def _contains(interval: Any, truth: Any) -> bool:
     return bool(interval[0] - 1e-9 <= truth <= interval[1] + 1e-9)
