@@ -39,7 +39,7 @@ class VisibleAdam:
         backend.each("adam", count, rest_count, gradients.weights, *ADAM_BETAS, ADAM_EPSILON * root, *arrays)
 
     def rebuild(self, kept_rows: Tensor, added: Gaussians, parents: Tensor) -> None:
-        """Keep some rows and append `added`, which inherit the second moments of the rows `parents`."""
+        """Keep `kept_rows` and append `added`. Each new Gaussian inherits its parent's second moments."""
         self.gaussians = concatenate([self.gaussians[kept_rows], added])
         self._first_moments = concatenate([self._first_moments[kept_rows], added.map(torch.zeros_like)])
         self._second_moments = self._second_moments[torch.cat([kept_rows, parents])]

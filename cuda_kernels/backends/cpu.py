@@ -77,7 +77,7 @@ def instruction_sets() -> list[str]:
 
 
 class _TileLists(NamedTuple):
-    """SB_LIST_PARAMETERS (csrc/cpu/kernels.h), followed by the other arrays of csrc/cpu/lists.h."""
+    """Per-tile splat lists: SB_LIST_PARAMETERS (csrc/cpu/kernels.h), then the other arrays of lists.h."""
 
     views: int
     gaussians: int

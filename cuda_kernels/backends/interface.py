@@ -57,7 +57,7 @@ class Backend(Protocol):
     def render_backward(
         self, projection: Projection, saved: Any, images: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> None:
-        """Fill the tensors of `Gradients`, from colour, opacity, blended depth and then their gradients."""
+        """Backpropagate into `outputs`. `images` is color, opacity, blended depth, then their gradients."""
 
     def prepare_static_layer(self, projection: Projection, background: Sequence[float]) -> Any:
         """Project, sort and render static Gaussians for one view, and return the result for `draw`."""

@@ -58,7 +58,7 @@ def verify_gpu(
 
 
 def compute_key(driver: Driver, gpu: Gpu, toolchain: Toolchain) -> str:
-    """Return a digest of all that the results depend on. It omits the index, which differs by worker."""
+    """Return the cache key of a GPU's check results. It omits the GPU's index, which differs by worker."""
     identity = (gpu.uuid, gpu.name, driver.release, driver.cuda_version, toolchain)
     digest = hashlib.sha256(repr(identity).encode())
     for path in sorted(PACKAGE_FOLDER.rglob("*")):
@@ -68,7 +68,7 @@ def compute_key(driver: Driver, gpu: Gpu, toolchain: Toolchain) -> str:
 
 
 def run_checks_in_child(device: str) -> tuple[CheckResult, ...]:
-    """Return the results so far. If the child crashed or hung, the last is that of the check it was in."""
+    """Run the checks in a child process. If it crashes or hangs, the first unfinished check fails."""
     report = run_in_child(__name__, report_checks.__name__, device, timeout_seconds=MAX_CHECK_SECONDS)
     results = [CheckResult(**record) for record in report.records]
     if unfinished := list(CHECKS)[len(results) :]:

@@ -107,7 +107,7 @@ def _measure_coverage(triangles: np.ndarray) -> float:
 
 
 def _has_holes(faces: np.ndarray, is_inside: np.ndarray) -> bool:
-    """Return whether an edge that starts at an inside vertex lacks its opposite in another face."""
+    """Return whether the mesh has an edge with only one face, at a vertex in the mask `is_inside`."""
     starts = faces.ravel().astype(np.int64)
     ends = np.roll(faces, -1, axis=1).ravel().astype(np.int64)
     outgoing = (starts * len(is_inside) + ends)[is_inside[starts]]

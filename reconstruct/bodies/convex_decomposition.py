@@ -127,7 +127,7 @@ def _cluster_surface(mesh: trimesh.Trimesh) -> list[np.ndarray]:
 
 
 def _add_shared_foot(hulls: list[Triangles], mesh: trimesh.Trimesh, sole: float) -> list[Triangles]:
-    """Replace the pieces' undersides by one flat piece. Each piece on the support costs four contacts."""
+    """Replace the pieces' undersides by one flat piece, so that PyBullet solves fewer contacts."""
     flat = (mesh.triangles[:, :, 2] < sole / 2).all(axis=1)
     if not flat.any() or mesh.bounds[1, 2] < 6 * sole:
         return hulls
@@ -191,7 +191,7 @@ def _boxes_overlap(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def _keeps_feet(normal: np.ndarray, pieces: Sequence[np.ndarray], surfaces: Sequence[np.ndarray]) -> bool:
-    """Return whether a cut along `normal` leaves two bodies on one support standing on it."""
+    """Return whether two bodies that share a support keep their undersides after a cut along `normal`."""
     floors = [surface[:, 2].min() for surface in surfaces]
     if abs(floors[0] - floors[1]) > FOOT_HEIGHT_M:
         return True

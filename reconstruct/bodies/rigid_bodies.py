@@ -100,7 +100,7 @@ def build_rigid_bodies(
 
 
 def _make_surface_points(solids: Sequence[Solid], reach: float) -> list[SurfacePoints]:
-    """Return each solid's surface points, with the number of the lower body within `reach` of its base."""
+    """Return each solid's surface points, and record which lower body within `reach` supports it."""
     clouds = [solid.to_surface_points() for solid in solids]
     for number, cloud in enumerate(clouds):
         if cloud.base_height:

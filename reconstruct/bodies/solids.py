@@ -152,7 +152,7 @@ def _find_ceiling(instance: Instance, others: Sequence[Instance], evidence: Evid
 
 
 def _yield_to_neighbors(shape: Shape, instance: Instance, others: Sequence[Instance]) -> np.ndarray:
-    """Return the shape's field without the voxels in a neighbor's hull that are nearer to the neighbor."""
+    """Return the shape's field without voxels that lie in a neighbor's hull and nearer to its surface."""
     field, grid = shape.field.copy(), shape.grid
     own_tree = KDTree(instance.points)
     for other in others:

@@ -124,7 +124,7 @@ def _is_measured(points: np.ndarray, views: Sequence[DepthView], tolerance: floa
 
 
 def _estimate_block_count(views: Sequence[DepthView], reach: float, voxel: float) -> int:
-    """Estimate the TSDF blocks needed: the truncation band takes two for each that the surface crosses."""
+    """Estimate the number of TSDF blocks needed, as twice the number that the surface crosses."""
     cells = []
     for view in views:
         step = max(int(4 * voxel * view.intrinsics[0, 0] / reach), 1)

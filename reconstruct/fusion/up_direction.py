@@ -185,7 +185,7 @@ def _measure_width(plane: Plane, region: RegionOfInterest) -> float:
 
 
 def _measure_load(plane: Plane, region: RegionOfInterest, planes: list[Plane]) -> float:
-    """Return the share of the points that belong to objects on a plane. A table is no object on its wall."""
+    """Return the share of all points that stand on a plane, not counting large, non-parallel planes."""
     hull, projected = _outline_plane(plane, region)
     heights = plane.heights(region.points) / region.distance
     standing = (heights > LOAD_HEIGHT_RANGE[0]) & (heights < LOAD_HEIGHT_RANGE[1])

@@ -138,7 +138,7 @@ def open_draft_folder(out: Path, kind: str) -> Iterator[Path]:
 def lock_output(
     out: Path, check: Callable[[], object] | None = None, called: Path | None = None
 ) -> Iterator[Path]:
-    """Lock `out` against other runs and yield its scratch folder. `check` may first raise to refuse it."""
+    """Lock `out` against other runs and yield its scratch folder. `check` runs before the lock is taken."""
     scratch = get_scratch_folder(out)
     name = called or out
     try:
@@ -180,7 +180,7 @@ def replace_file(path: Path, content: bytes) -> None:
 def adopt_files(out: Path, kind: str, known: Iterable[str], for_replacing: bool) -> set[str]:
     """Return the files in `out` that we wrote: those in its receipt, and the `known` ones.
 
-    A copied folder may have lost its receipt, which is a hidden file. `for_replacing` writes it again.
+    A copied folder may have lost its hidden receipt. With `for_replacing`, the receipt is updated.
     """
     receipt = read_receipt(out, kind) or Receipt(kind, frozenset())
     ours = list_output_files(out) & receipt.files.union(known)

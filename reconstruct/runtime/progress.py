@@ -80,7 +80,7 @@ class Activity:
 
 @contextmanager
 def report_if_slow(description: str) -> Iterator[Activity]:
-    """Print the innermost such block's description after a few seconds, and periodically after that."""
+    """Print `description` periodically while a slow block runs. Of nested blocks, the innermost prints."""
     activity, finished = Activity(description), threading.Event()
     if not _activities:
         threading.Thread(target=_report_activities, args=(finished,), daemon=True).start()

@@ -191,7 +191,7 @@ def _list_candidates(
 
 
 def _choose_scorer(scan: Scan, stored: np.ndarray, conventions: list[ScanConvention]) -> ConventionScorer:
-    """Use the rig scorer if a few views fit no convention, since they may just be far apart."""
+    """Return the usual scorer, or the one for widely spaced cameras if a few views fit no convention."""
     scorer = ConventionScorer(scan, stored)
     if scan.has_few_views and len(scan.viewpoints) > 1 and scorer.score(conventions).max() < FIT_SCORE:
         return RigConventionScorer(scan, stored)
@@ -242,7 +242,7 @@ def _choose_convention(
 
 
 def _find_likeliest(conventions: list[ScanConvention], scores: np.ndarray, *, is_featureless: bool) -> int:
-    """Return the index of the best convention if it clearly beats the default, and else of the default."""
+    """Return the index of the best convention if it clearly beats the default, or else the default's."""
     best = int(scores.argmax())
     lead = compute_odds_ratio(scores[best], scores[0])
     if is_featureless or scores[best] < FIT_SCORE or lead < CLEAR_ODDS_RATIO:
@@ -351,7 +351,7 @@ def _resolve_scale(
 ) -> ScanConvention:
     """Decide whether the depth or the poses are to be scaled, since the frames show only their ratio.
 
-    The frames agree under `reading` with its depth multiplied by `ratio`, or as it is if that is None.
+    The frames agree under `convention` with its depth multiplied by `ratio`, or as it is if that is None.
     """
     scale = convention.depth_scale * (ratio or 1.0) / default.depth_scale
     stored_m, scaled_m = median * default.depth_scale, median * default.depth_scale * scale

@@ -149,7 +149,7 @@ class ConventionScorer:
         return measure_mutual_agreement(source, target, target_from_source).score
 
     def _combine(self, scores: np.ndarray) -> np.ndarray:
-        """Reduce (pairs, readings) scores to one for each reading."""
+        """Reduce (pairs, conventions) scores to one for each convention."""
         return scores.mean(axis=0)
 
 
@@ -176,7 +176,7 @@ def make_scoring_level(scan: Scan, index: int) -> PyramidLevel:
 def score_conventions(
     scorer: ConventionScorer, conventions: list[ScanConvention], default: ScanConvention
 ) -> np.ndarray:
-    """Score conventions, giving 0 to one that shortens the camera's path unless it beats no path at all.
+    """Score conventions. One that shrinks the camera's path gets 0 unless it beats ignoring translation.
 
     Without that rule, a bare table would favor whichever convention makes the camera stand still.
     """
@@ -202,7 +202,7 @@ def compute_odds_ratio(score: float | np.ndarray, others: np.ndarray) -> np.ndar
 def _find_pair_partner(
     usable: list[int], start: int, stored: np.ndarray, thumbnail: Callable[[int], Thumbnail], multiple: int
 ) -> int:
-    """Return the frame `multiple` times as far from `usable[start]` as the first with a different view."""
+    """Find how many frames from `start` the view changes, and return the frame `multiple` times as far."""
     first, farthest, step = usable[start], max(len(usable) // 4, 1), 1
     direction = 1 if start + farthest < len(usable) else -1
     while True:

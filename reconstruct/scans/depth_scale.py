@@ -128,7 +128,7 @@ def _has_plateaus(depths: list[np.ndarray]) -> bool:
 
 
 def _estimate_disparity_q(levels: np.ndarray, step: float) -> float | None:
-    """Return Q if the depths that occur are evenly spaced in inverse depth, where `step` can resolve that."""
+    """Return Q if depth z is quantized in steps of z^2 / Q, as by a stereo camera, or else None."""
     gaps, products = np.diff(levels), levels[:-1] * levels[1:]
     resolved = gaps > 2.5 * step
     if resolved.sum() < MIN_DISPARITY_LEVELS:

@@ -191,7 +191,7 @@ def _count_seconds(fields: dict[str, str]) -> float:
 
 
 def _continue_past_midnight(seconds: list[float]) -> list[float]:
-    """Move the morning to the next day if no frame was taken for over 20 hours after it."""
+    """Add a day to the times of day that follow midnight, which shows as a gap of over 20 hours."""
     ordered = np.sort(seconds)
     gaps = np.diff(ordered)
     if gaps.max() < 20 * 3600:

@@ -173,7 +173,7 @@ def _make_frames(
 
 
 def _check_image_sample(entries: list[FrameEntry], sample: int) -> dict[FrameEntry, _ImageInfo]:
-    """Check short runs of frames (seeking in video is slow). Unless all are valid and alike, return {}."""
+    """Check a sample of frames and assume the rest match. Return {} if any is invalid or they differ."""
     starts = sample_indices(len(entries) - SAMPLED_RUN_FRAMES + 1, sample // SAMPLED_RUN_FRAMES)
     sampled = (entries[start + k] for start in starts for k in range(SAMPLED_RUN_FRAMES))
     outcomes = set(prefetch_map(_check_images, sampled))

@@ -113,7 +113,7 @@ class ContourScorer:
         return self.edges(place) is not None
 
     def is_explained_by_registration(self, displaced: dict[int, int]) -> bool:
-        """Tell whether one shift of all photos makes the stated pairs about as good as the displaced ones."""
+        """Tell whether shifting all photos by some pixels fits about as well as re-pairing them."""
         shifts = (
             np.array(list(product(SHIFTS_PX, repeat=2))) * max(self._shape) * self._scale / CONTOUR_SIDE_PX
         )

@@ -172,7 +172,7 @@ def _find_displaced(scorer: ContourScorer, anchors: list[int]) -> dict[int, int]
 
 
 def _find_common_offset(scorer: ContourScorer, anchors: list[int]) -> int:
-    """Return an offset that suits nearly all sampled photos, if too faintly to tell from any one, or 0."""
+    """Return a frame offset that improves the sampled photos' scores taken together, or else 0."""
     anchors = [place for place in anchors if scorer.outline(place)]
 
     def score_all(places: list[int], offset: int) -> np.ndarray:
@@ -209,7 +209,7 @@ def _find_displaced_run(scorer: ContourScorer, stated: list[int], anchors: list[
 
 
 def _improves_most_photos(scorer: ContourScorer, offsets: dict[int, int]) -> bool:
-    """Tell whether the offsets improve most of the photos, and by more than a registration would."""
+    """Tell whether the frame offsets improve most photos' scores, by more than a pixel shift would."""
     compared = {
         place: offset
         for place, offset in offsets.items()

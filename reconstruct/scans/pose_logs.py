@@ -238,7 +238,7 @@ def _make_pose(position: np.ndarray, rotation: np.ndarray, is_euler: bool) -> np
 def _interpolate_at_milliseconds(
     keys: np.ndarray, matrices: list[np.ndarray], numbers: list[int]
 ) -> list[np.ndarray | None]:
-    """Return poses if the frames' numbers are milliseconds that span most of the log, and else none."""
+    """Interpolate the log at frame numbers read as milliseconds. Return [] if they do not span the log."""
     span = (numbers[-1] - numbers[0]) / 1000
     spans_log = any(span <= unit * np.ptp(keys) < 2 * span for unit in TIME_UNITS)
     if not spans_log or np.diff(numbers).min(initial=1e9) < MIN_MILLISECOND_STEP:
@@ -289,7 +289,7 @@ def _read_json_log(record: Any) -> PoseLog:
 
 
 def _key_by_frame(names: list[str], matrices: list[np.ndarray]) -> PoseLog:
-    """Key the poses by the frame numbers in their names. Unless each has its own, only their order counts."""
+    """Key the poses by the frame numbers in their names, or by order if a number is missing or repeats."""
     numbers = [re.fullmatch(r"\D*(\d{1,9})\D*", name.rpartition("/")[2]) for name in names]
     keys = np.array([float(match[1]) for match in numbers if match])
     are_unique = len(set(keys)) == len(names)

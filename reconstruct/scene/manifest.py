@@ -232,7 +232,7 @@ class Quality(Record):
     @model_validator(mode="before")
     @classmethod
     def _match_records_to_sentences(cls, fields: Any) -> Any:
-        """Read one record for each stored sentence. A scene of an earlier release has the sentences alone."""
+        """Give each stored warning text its record. Earlier releases stored only the texts."""
         if not isinstance(fields, dict) or "warnings" not in fields:
             return fields
         stored = StoredWarnings.model_validate(fields)

@@ -147,7 +147,7 @@ def _list_edges(polygon: shapely.Polygon) -> list[shapely.LineString]:
 
 
 def _grow_within(piece: shapely.Polygon, polygon: shapely.Polygon) -> tuple[shapely.Polygon, float]:
-    """Dilate a piece within the polygon by as much of a ramp's length as fits. Also return that share."""
+    """Dilate a piece within the polygon. Return it, and the share of a full ramp's length that it grew."""
     edges = sorted(_list_edges(polygon), key=piece.distance)
     for share in (1.0, 0.5, 0.25, 0.125):
         grown = piece.buffer(share * RAMP_PROFILE_M[-1][0], join_style="mitre")

@@ -137,7 +137,7 @@ def _find_host(
 
 
 def _rate_host(clusters: Clusters, label: int, host: int, votes: MaskVotes) -> tuple[int, int]:
-    """Score a possible host by the views that mask it with the part, then by their smooth seam's length."""
+    """Return how many views put a part and `host` in one mask, and their seam's count of smooth vertices."""
     seam = clusters.find_seam(label, host)
     joint, _ = votes.count_joint_views(clusters.members[label], clusters.members[host])
     return joint, int(np.sum(clusters.surface.concavity[seam] < MIN_CREASE_CONCAVITY))

@@ -32,7 +32,7 @@ class SeparatedSplats:
     inpainted: np.ndarray  # (N,) bool: the inpainted splats, which are also frozen.
 
     def extend_background(self, splats: Gaussians) -> "SeparatedSplats":
-        """Replace the splats by a longer set that starts with them. The new ones join the background."""
+        """Return a copy with `splats`, which are the present ones followed by new background splats."""
         added = (0, len(splats) - len(self.owners))
         padded = (np.pad(values, added) for values in (self.owners, self.frozen, self.inpainted))
         return SeparatedSplats(splats, *padded)

@@ -108,7 +108,7 @@ class KeyframeMap:
                 key.pose = pose
 
     def estimate_focal_factor(self) -> float:
-        """Return a factor on the focal length under which keyframes clearly align better, or else 1."""
+        """Return a scale for the focal length that clearly improves the keyframes' alignment, or else 1."""
         by_rotation = sorted(self._edges, key=lambda edge: np.trace(edge.fit.target_from_source[:3, :3]))
         edges = by_rotation[:FOCAL_TEST_EDGES]
         misfits = {}

@@ -153,7 +153,7 @@ class ViewRefiner:
         return linked
 
     def _filter_pose(self, given: np.ndarray, fitted: np.ndarray, distances: np.ndarray) -> np.ndarray:
-        """Apply to the `given` pose only that part of the fitted correction which passes the filter."""
+        """Return the `given` pose, corrected toward `fitted` as far as the `CorrectionFilter` allows."""
         correction = self._to_image @ pose_to_twist(np.linalg.solve(given, fitted))
         return given @ twist_to_pose(
             np.linalg.solve(self._to_image, self._pose_filter(correction, distances))

@@ -47,7 +47,7 @@ def track_scan(scan: Scan, depth: float, passive: Collection[int] = ()) -> Scan:
 
 
 def track_camera(scan: Scan, depth: float, passive: Collection[int] = ()) -> TrackingResult:
-    """Track frames against keyframes, close loops, and retry lost frames. `passive` ones place no others."""
+    """Track frames against keyframes, close loops, and retry lost frames. `passive` are never keyframes."""
     keyframes = KeyframeMap(scan, depth)
     poses: dict[int, RelativePose] = {}
     recent: list[RelativePose] = []
@@ -90,7 +90,7 @@ def track_camera(scan: Scan, depth: float, passive: Collection[int] = ()) -> Tra
 def _locate(
     keyframes: KeyframeMap, index: int, pyramid: Pyramid, recent: list[RelativePose], submap: int = -1
 ) -> tuple[int, IcpResult] | None:
-    """Return the best-fitting keyframe (in `submap`, if given) and the alignment, from the `recent` poses."""
+    """Align a frame from the `recent` poses, or else relocalize it. Return its keyframe and ICP result."""
     if (period := measure_period(pyramid[0])) is not None:
         return _locate_on_pattern(keyframes, pyramid, recent, period)
     candidates = []

@@ -83,12 +83,12 @@ def discover_scenes(paths: Iterable[Path]) -> list[Path]:
 
 
 def _looks_like_scene(path: Path) -> bool:
-    """Accept a scene without a manifest too, so that it is reported as damaged instead of skipped."""
+    """Tell whether a folder has a manifest or splats, so that a damaged scene is reported, not skipped."""
     return any(isfile(path / name) for name in (MANIFEST_NAME, "background/splats.ply"))  # noqa: PTH113
 
 
 def _find_wrapped_scan(path: Path) -> Path | None:
-    """Return a scan directly inside the folder `path`, so its name stays the same when others are added."""
+    """Return a scan that lies directly inside the folder `path`, or None if `path` is itself a scan."""
     if not path.is_dir() or any(format.matches(path) for format in FORMATS):
         return None
     for inner in list_folder(path).values():

@@ -265,7 +265,7 @@ def _match_objects(draft: Draft, former: AlignedScene, scanned: list[SceneObject
 
 
 def _rename_all(draft: Draft, names: Mapping[str, str], freeing: str = "") -> None:
-    """Rename objects simultaneously. Any other that holds a new name, or `freeing`, gets a numbered name."""
+    """Rename objects all at once. Others whose name is needed, or equals `freeing`, become `object_N`."""
     wanted = {name.casefold() for name in (*names.values(), freeing)}
     spare = (name for n in count(1) if (name := f"object_{n}") not in wanted and name not in draft.entries)
     clashing = [name for name in draft.entries if name not in names and name.casefold() in wanted]

@@ -157,7 +157,7 @@ def _select_camera(folder: Path, manifest: Manifest, name: str, is_on_hand: bool
 
 
 def _select_layout(folder: Path, manifest: Manifest) -> dict[str, object]:
-    """Return the parts of a scene that the robot's fit replaces, or compares with the depth images."""
+    """Return what a robot calibration depends on: the scene frame, the robot, the light and the objects."""
     entries = manifest.objects + manifest.fixtures
     parts = {"the robot's place or motors": manifest.robot, "the light": manifest.light}
     objects = {"the objects": [(entry.name, entry.scene_from_object, entry.size) for entry in entries]}
@@ -231,7 +231,7 @@ def _store_robot(
 
 
 def _render_matching_view(scene: Scene, camera: Camera, frame: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Return the render from a fixed, calibrated camera, and its real frame at the same size."""
+    """Return a calibrated fixed camera's render, and the real photo `frame` resized to match it."""
     if camera.mount != "scene" or not camera.calibrated:
         raise InputError(
             f"The pose of the camera {camera.name} is not known. Give --intrinsics, or first run "

@@ -140,7 +140,7 @@ def localize_robot(groups: Sequence[PostureViews]) -> RobotFit:
 
 
 def _propose_poses(group: PostureViews, groups: Sequence[PostureViews]) -> list[np.ndarray]:
-    """Propose base poses for one posture. With a fixed camera, only points that move with the arm vote."""
+    """Propose base poses by PPF voting. With a fixed camera, only points that move between postures vote."""
     size, view = group.robot.size, group.views[0]
     others = [other.views[0] for other in groups if other is not group]
     depths = [x.depth for x in others if np.array_equal(x.world_from_camera, view.world_from_camera)]

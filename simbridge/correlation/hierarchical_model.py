@@ -74,7 +74,7 @@ class Population:
 
 @dataclass(frozen=True)
 class _SufficientStats:
-    """The likelihood's sufficient statistics, summed over each kind: policies with equal variances."""
+    """The likelihood's sufficient statistics, summed over each kind (policies with equal variances)."""
 
     variances: np.ndarray  # (2, studies, tasks, kinds, 1)
     moments: np.ndarray  # (6, studies, tasks, 1, kinds): the sums of 1, x, y, xx, yy and xy.
@@ -166,7 +166,7 @@ def _run_mcmc(sums: _SufficientStats, rng: np.random.Generator, draws: int) -> n
 
 
 def _restart_outliers(fits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return the chain that each chain continues from: itself, or a random one if its likelihood is low."""
+    """Return the index from which each chain continues: its own, or a random good one if it fits poorly."""
     median, good = np.quantile(fits, (0.5, 0.9), axis=-1, keepdims=True)
     is_outlier = fits < median - 6 * (good - median) - 3
     picks = (rng.random(fits.shape) * (~is_outlier).sum(-1, keepdims=True)).astype(int)

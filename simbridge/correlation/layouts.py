@@ -187,7 +187,7 @@ def _read_metric(row: Row) -> str:
 
 
 def _apply_metric(row: Row, file: str) -> Row | None:
-    """Mark a bare value as progress where a label says so. Return None if it is of another metric."""
+    """Move an unlabeled value to `progress` if a name says so. Return None for an unrelated metric."""
     metric = _read_metric(row)
     name = resolve_alias(to_column_name(metric))
     if name not in PROGRESS_COLUMNS and not PROGRESS_WORD.search(metric or f"{Path(file).name} {row.sheet}"):
@@ -235,7 +235,7 @@ def _find_side_by_side(row: Row, renamed: Mapping[str, str]) -> ColumnGroups:
 
 
 def _find_trial_columns(rows: Sequence[Row], renamed: Mapping[str, str]) -> ColumnGroups:
-    """Find a column per trial. A bare number counts as a trial only if it cannot name a policy or task."""
+    """Find the columns that each hold one trial. Headings like `1` need policy and task columns too."""
     is_named = {"policy", "task"} <= {*renamed.values()}
     numbers = {
         column: match[2]
@@ -251,7 +251,7 @@ def _find_trial_columns(rows: Sequence[Row], renamed: Mapping[str, str]) -> Colu
 
 
 def _find_wide_columns(rows: Sequence[Row], renamed: Mapping[str, str]) -> ColumnGroups:
-    """Find a column per policy or per task. Its heading may also name a domain or a measure."""
+    """Find the columns that each hold one policy's or task's results, such as `pi0` or `lift (real)`."""
     first = rows[0]
     missing = [name for name in ("policy", "task") if name not in renamed.values()]
     if not missing:

@@ -154,7 +154,7 @@ def _unify_spellings(listed: KeyedRates, part: str, warnings: list[str]) -> Keye
 
 
 def _are_distinct(members: KeyedRates, part: str) -> bool:
-    """Return whether the spellings have results that cannot be merged, and so name different things."""
+    """Return whether two spellings of a name have conflicting results, and so name different things."""
     together: dict[RateKey, Rate] = {}
     for key, rate in members:
         same = key._replace(**{part: ""})
@@ -240,7 +240,7 @@ def keep_shared_setups(rates: Mapping[RateKey, Rate], warnings: list[str]) -> di
 
 
 def _find_two_names_of_one_scene(setups: Mapping[RateKey, set[TrialSetup]]) -> str | None:
-    """Quote both names if each domain names a single, different scene, such as a folder and a room.
+    """Return both scene names, quoted, if the sim and real tables each name one scene and they differ.
 
     A sheet that `eval` wrote has the name of its own scene's folder, so that name must match.
     """

@@ -113,7 +113,7 @@ def _pair_outcomes(
 def _match_trials(
     sim: Sequence[TrialResult], real: Sequence[TrialResult]
 ) -> tuple[str, list[tuple[TrialResult, TrialResult]]]:
-    """Pair trials by seed, or by episode if only that is always given, and by the setup that all state."""
+    """Pair sim and real trials of one setup by seed, or by episode number if some seeds are missing."""
     both = [*sim, *real]
     by_episode = all(map(_get_episode, both)) and not all(trial.seed for trial in both)
     setups = {trial.setup for trial in both}

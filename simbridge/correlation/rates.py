@@ -272,7 +272,7 @@ def _holds_summaries(rows: Sequence[Row], measure: Measure) -> bool:
 
 
 def _read_summary(row: Row, measure: Measure) -> SummaryResult:
-    """Read a summary row. A `results.csv` without `left_out` omits policy errors, so add them as failures."""
+    """Read a summary row. If it has no `left_out` column, add its policy errors as failed trials."""
     uncounted = 0 if "left_out" in row.cells else _count_policy_errors(row)
     if uncounted and row["trials"] == "0":
         return SummaryResult(0.0, uncounted, read_setup(row))
@@ -335,7 +335,7 @@ def _check_repeated_trials(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _check_copied_sheets(groups: Mapping[RateKey, Sequence[Row]]) -> Iterator[str]:
-    """Refuse a sheet that copies another. Yield a warning instead if the two may be equal by chance."""
+    """Refuse a worksheet that duplicates another. Yield a warning instead if they may match by chance."""
     if len({row.sheet for rows in groups.values() for row in rows}) < 2:
         return
     sheets: dict[str, list[object]] = defaultdict(list)

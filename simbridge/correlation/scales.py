@@ -47,7 +47,7 @@ def resolve_scales(rows: Sequence[Row], warnings: list[str]) -> list[Row]:
 
 
 def _simplify_cells(row: Row) -> Row:
-    """Reduce "90% (9/10)" to 9/10 and "0.9 ± 0.1" to 0.9, and move a bare value to `success`."""
+    """Reduce "90% (9/10)" to 9/10 and "0.9 ± 0.1" to 0.9, and copy an unlabeled value to `success`."""
     for column in (*RESULT_COLUMNS, "progress", "progress_%", BARE_VALUE):
         cell = row[column]
         if len(cell) > 3 and (match := FRACTION_AND_RATE.fullmatch(cell)):

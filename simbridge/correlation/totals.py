@@ -100,7 +100,7 @@ def _is_recorded_trial(row: Row) -> bool:
 
 
 def _is_average(row: Row, peers: Sequence[Row], read_value: ReadValue) -> bool:
-    """Return whether a row is the mean or median of `peers`. An unreadable count, such as 5.33, is one."""
+    """Return whether a row is the mean or median of `peers`, or is unreadable, like a count of 5.33."""
     try:
         value, _ = read_value(row)
     except InputError:

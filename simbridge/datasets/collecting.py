@@ -138,7 +138,7 @@ def describe_versions(env_spec: EnvSpec, policies: Mapping[str, Fingerprint]) ->
 
 
 def check_verifiable(folder: Path, env_spec: EnvSpec, policies: Mapping[str, Fingerprint]) -> None:
-    """Refuse to add to earlier work in `folder` if equal digests do not prove that nothing has changed.
+    """Refuse to resume in `folder` if the task or a policy could have changed without its digest changing.
 
     Raises:
         InputError: The task or a policy is a server, or Python code that may load other files.

@@ -177,7 +177,7 @@ def _score_signature(log: RealLog, signature: _Signature, baseline: _Signature) 
 
 
 def _test_condition(condition: Condition, successes: np.ndarray) -> tuple[float, str]:
-    """Return the log Bayes factor that success depends on a condition, and a sentence on its best split."""
+    """Return the log Bayes factor that success depends on a condition, and a sentence that says how."""
     logged = np.array([bool(value) for value in condition.values])
     texts, won = np.array(condition.values)[logged], successes[logged]
     splits: dict[str, np.ndarray] = {}

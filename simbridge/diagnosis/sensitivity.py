@@ -150,7 +150,7 @@ class SensitivityAnalyzer:
         return Sensitivity(baseline, by_source, by_fault, unranked)
 
     def _list_variations(self) -> dict[tuple[str, str], list[Variation]]:
-        """Return the mild and the severe form of all that can affect the policy, by name and source."""
+        """Return the mild and severe variations of each source and fault that can affect the policy."""
         ranges = self.ranges
         target = self.env_spec.target
         variations: dict[tuple[str, str], list[Variation]] = {}

@@ -216,16 +216,16 @@ class FitDependencies:
 
     @classmethod
     def record(cls, folder: Path, manifest: Manifest, select: SelectParts) -> Self:
-        """Record the selected parts of a manifest whose robot and cameras are already placed."""
+        """Record the values that `select` takes from a scene whose robot and cameras are placed."""
         return cls(folder, select, select(folder, manifest))
 
     def check(self) -> None:
-        """Raise `InputError` if any of the parts has changed in the stored scene."""
+        """Raise `InputError` if a value that the fit depends on has changed in the stored scene."""
         self._compare(self.folder, place_robot_and_cameras(self.folder, read_manifest(self.folder)))
 
     @contextmanager
     def revise(self) -> Iterator[Draft]:
-        """Yield a draft of the current scene, with its other changes. Refuse if a recorded part changed."""
+        """Yield a draft of the scene as it is now. Refuse if a value that the fit depends on changed."""
         with report_if_slow("Storing and grading the scene"), revise_scene(self.folder) as draft:
             draft.manifest = place_robot_and_cameras(draft.folder, draft.manifest)
             self._compare(draft.folder, draft.manifest)

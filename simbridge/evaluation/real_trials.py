@@ -66,7 +66,7 @@ def write_sheet(results: Results, folder: Path, starts: int, names: dict[SceneTa
 
 
 def keep_filled_sheets(output: AtomicOutput) -> None:
-    """Protect sheets that the user has filled in. A sheet keeps its name only if the trials are unchanged."""
+    """Keep the real-trial sheets that the user filled in. One whose trials changed is renamed to `.kept`."""
     if (receipt := output.read_previous_receipt()) is None:
         return
     for name in (name for name in SHEET_PATHS if (output.out / name).exists()):

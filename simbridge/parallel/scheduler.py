@@ -79,7 +79,7 @@ class Scheduler(Generic[W]):
     def _choose_job(
         self, index: int, waiting: list[JobGroup[W, Key]], running: dict[int, _Job]
     ) -> _Job | None:
-        """Prefer the group that the worker is set up for, and then the one with the fewest workers."""
+        """Take a job from a group that the worker is set up for, or else the group with fewest workers."""
         worker_counts = Counter(job.group for job in running.values())
         setups = self._setups.get(index)
         while waiting:

@@ -129,7 +129,7 @@ def _mass_range(entry: SceneObject) -> Range:
 
 
 def _per_joint(manifest: Manifest) -> dict[str, Any]:
-    """List each identified joint's motor values. Without any, all joints share one unnamed subject."""
+    """Return the motor values by joint, or one unnamed entry for all joints if none was identified."""
     motors = manifest.robot and manifest.robot.motors
     return dict(motors.joints) if motors else {"": {}}
 

@@ -159,7 +159,7 @@ def _flatten_table(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple
 
 
 def _expand_key(key: str, defaults: Ranges) -> tuple[DomainParameter, list[str]]:
-    """Return the parameter and all its keys, for a key that names no subject. Refuse any other key."""
+    """Expand a key such as "contact.friction" to its parameter and every subject's key, or refuse it."""
     source, _, rest = key.partition(".")
     subject, _, name = rest.rpartition(".")
     if (parameter := DOMAIN_PARAMETERS.get(name or source)) is not None and parameter.source != source:

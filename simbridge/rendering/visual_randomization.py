@@ -41,7 +41,7 @@ DISTRACTOR_COLOR = (0.85, 0.3, 0.25)  # Each episode shifts it to other hues.
 
 
 class RandomizedRenderer:
-    """Renders views with visual domain randomization. `splats` has every entity but the supports."""
+    """A renderer with visual domain randomization. `splats` needs a body for each non-support entity."""
 
     def __init__(self, splats: SplatBodies, entities: EntityTable, marker: Marker | None) -> None:
         self._splats = splats

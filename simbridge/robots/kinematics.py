@@ -110,7 +110,7 @@ class Kinematics:
     def _solve_position_first(
         self, target: np.ndarray, angles: np.ndarray, iterations: int
     ) -> tuple[np.ndarray, bool]:
-        """Solve task-priority IK: orientation in the null space of position, without joints at a limit."""
+        """Solve IK for position first, and for orientation in its null space. Joints at a limit stay put."""
         for _ in range(iterations):
             tool, jacobian = self.forward(angles)
             error = compute_pose_delta(tool, target)

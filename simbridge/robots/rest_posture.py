@@ -126,7 +126,7 @@ def _solve_postures(kinematics: Kinematics, target: np.ndarray, starts: np.ndarr
 
 
 def _unwind(kinematics: Kinematics, angles: np.ndarray) -> np.ndarray:
-    """Take whole turns off the joints whose range allows it."""
+    """Shift joints by whole turns toward the rest posture, where their limits allow it."""
     unwound = kinematics.rest + (angles - kinematics.rest + np.pi) % (2 * np.pi) - np.pi
     allowed = kinematics.is_revolute & (kinematics.low <= unwound) & (unwound <= kinematics.high)
     unwound = np.where(allowed, unwound, angles)

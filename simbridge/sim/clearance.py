@@ -31,7 +31,7 @@ def measure_static_heights(world: World, points: np.ndarray, ceiling: float) -> 
 
 
 def measure_surface_height(world: World, point: np.ndarray, ceiling: float) -> float:
-    """Return the height of the static geometry or the object's bounding box at a (2,) point."""
+    """Return the highest top at a (2,) point, among static geometry and the objects' bounding boxes."""
     boxes = [np.array(world.client.get_bounds(body)) for body in world.objects]
     tops = [high[2] for low, high in boxes if (low[:2] < point).all() and (point < high[:2]).all()]
     return float(max([measure_static_heights(world, point[None], ceiling)[0], *tops]))
@@ -137,7 +137,7 @@ def find_ready_joints(world: World) -> np.ndarray | None:
 
 
 def _has_room_to_move(world: World) -> bool:
-    """Return whether the moving links are clear of all but the ground, which a low shoulder is near."""
+    """Return whether the robot's moving links keep a margin from every obstacle except the ground."""
     arm = world.robot
     ground = arm.ground_height + GROUND_TOLERANCE_M
     margin = READY_CLEARANCE_M * arm.model.reach_scale

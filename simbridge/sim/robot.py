@@ -233,7 +233,7 @@ class FingerFriction:
     """
 
     def __init__(self, client: Client, robot: SimulatedRobot, entries: Mapping[int, SceneObject]) -> None:
-        """Take the stored objects by body. Randomizing an object's friction then also changes its grip."""
+        """`entries` maps PyBullet bodies to the objects as stored, before domain randomization."""
         self._client, self._robot = client, robot.body
         self._factors = {body: _compute_grip_factor(entry) for body, entry in entries.items()}
         is_needed = any(factor != 1 for factor in self._factors.values())

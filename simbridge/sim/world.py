@@ -49,7 +49,7 @@ def count_substeps(control_rate: float) -> int:
 
 
 def strip_geometry(manifest: Manifest, **contents: object) -> Manifest:
-    """Return the manifest with no geometry in it but `contents`."""
+    """Return the manifest without supports, objects or other colliders, and with `contents` set."""
     background = manifest.background.model_copy(update={"collision": None})
     return manifest.model_copy(
         update={"supports": [], "fixtures": [], "objects": [], "background": background, **contents}

@@ -152,7 +152,7 @@ class MotorProblem:
         self._noise = np.ones(len(self.scales))
 
     def guess_initial_values(self) -> np.ndarray:
-        """Pick the best delay and lag from a grid. Start the limits where they bind, to give a gradient."""
+        """Guess delay and lag by grid search, and speed and acceleration limits from the logs' peaks."""
         guess = np.zeros_like(self.scales)
         guess[:, [PARAMETER_NAMES.index("settle_s"), PARAMETER_NAMES.index("friction_rad")]] = 0.01, 0.001
         grid = np.repeat(guess[None], 20, axis=0)
@@ -202,7 +202,7 @@ class MotorProblem:
         ]
 
     def solve(self, values: np.ndarray, fixed: np.ndarray | bool = False) -> np.ndarray:
-        """Optimize all but the `fixed` values and the limits at 0, with a weak prior of an ideal motor."""
+        """Fit the values with a weak prior of an ideal motor. `fixed` values and limits of 0 are held."""
         self._noise = np.sqrt(self.compute_squared_errors(values[None])[0]) + NOISE_FLOOR_RAD
         is_limit = np.isin(np.arange(len(PARAMETER_NAMES)), LIMIT_INDICES)
         free = np.unique(self._index[~(is_limit & (values == 0) | fixed)])
@@ -297,7 +297,7 @@ def _measure_correlated_share(errors: np.ndarray, steps: int) -> np.ndarray:
 
 
 def _build_similarity_prior(testbed: RobotTestbed, scales: np.ndarray, logged: np.ndarray) -> np.ndarray:
-    """Return the matrix that maps the unknowns to each shared value's offset from its peer joints' mean."""
+    """Return the prior's matrix, which pulls joints of equal rated torque and speed toward equal values."""
     ratings = np.array([(joint.max_effort, joint.max_speed) for joint in testbed.kinematics.joints])
     rows = []
     for joint, column in product(np.flatnonzero(logged), map(PARAMETER_NAMES.index, SHARED_PARAMETERS)):

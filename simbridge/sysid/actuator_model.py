@@ -38,7 +38,7 @@ class MotionWindows:
 
 
 def compute_parameter_scales(max_load: np.ndarray) -> np.ndarray:
-    """Return the (joints, parameters) values of a poor motor, for joints that bear up to `max_load` N m."""
+    """Return typical (joints, parameters) sizes: a poor motor's values at loads up to `max_load` N m."""
     per_nm = 0.03 / np.maximum(max_load, 0.02 * max_load.max() + 1e-6)
     scales = np.broadcast_arrays(0.05, 0.05, 0.03, 0.01, per_nm, per_nm, 0.002, 2.0, 20.0)
     return np.stack(scales, -1)

@@ -90,7 +90,7 @@ def calibrate_contact(
 
 
 def _select_pair(folder: Path, manifest: Manifest, name: str) -> dict[str, object]:
-    """Return what a contact fit depends on. Mass does not affect free motion, so it may change meanwhile."""
+    """Return what a contact fit depends on: the object's shape, and its and its support's coefficients."""
     entry = next((entry for entry in manifest.objects if entry.name == name), None)
     if entry is None:
         return {}
@@ -202,7 +202,7 @@ def _find_rigid_object(manifest: Manifest, name: str | None) -> SceneObject:
 
 
 def _apply_contact_fit(entry: SceneObject, support: Support, fit: ContactFit) -> tuple[SceneObject, Support]:
-    """Split the pair's coefficients between object and support. The support's stays unless it is too low."""
+    """Return the object and support with coefficients whose products equal the fitted ones."""
     for name, pair in vars(fit).items():
         if pair.uncertainty is not None:
             minimum = pair.value + pair.uncertainty if name == "restitution" else 0.1

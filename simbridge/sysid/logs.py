@@ -143,7 +143,7 @@ JOINT_LOG_LAYOUT = TableLayout(
 
 @dataclass(frozen=True)
 class JointLog:
-    """Evenly sampled commands and angles, each (steps, joints). A row's two halves are simultaneous."""
+    """Evenly sampled commands and angles, each (steps, joints). Row i of both is from the same moment."""
 
     rate: float
     commands: np.ndarray

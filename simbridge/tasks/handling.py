@@ -33,7 +33,7 @@ class TargetContacts:
 
     @property
     def held(self) -> bool:
-        """Whether the robot bears the target. A pinched target may brush a wall, but not stand on one."""
+        """Whether the robot alone bears the target's weight. A pinched target may touch a wall."""
         return self.robot and (not self.bodies or (self.pinched and not self.supported))
 
 
@@ -105,7 +105,7 @@ class HandlingRecord:
         self.coasted = np.zeros(2)
 
     def update(self) -> bool:
-        """Record one physics step, and return whether it sampled a target that is moving or in hand."""
+        """Record one physics step. Return whether it was a sampled step with the target moving or held."""
         self._ticks += 1
         if self._ticks % self._stride:
             return False

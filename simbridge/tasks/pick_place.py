@@ -134,7 +134,7 @@ class PickPlace(picking.PickingTask):
 
     @classmethod
     def move_initial_state(cls, context: TaskContext, start: InitialState, pose: np.ndarray) -> InitialState:
-        """Keep the goal at the destination, wherever the target starts."""
+        """Return `start` with the target at `pose`, and with the goal still at the destination."""
         goal = context.plan.destination.locate(context.world, start.goal)
         return replace(super().move_initial_state(context, start, pose), goal=goal)
 

@@ -176,7 +176,7 @@ class _InitialStateSampler:
         raise self._explain_infeasibility()
 
     def sample(self, rng: Generator, feasible: FeasibleState) -> TaskEpisode:
-        """Sample an episode. Each seed needs its own initial state, as statistics assume independence."""
+        """Sample an episode by rejection, and fall back to the known `feasible` layout if none is found."""
         for spread in self._spreads.tolist() * MAX_SEARCHES:
             if episode := self._attempt(rng, self._sample_joints(rng), spread):
                 return episode

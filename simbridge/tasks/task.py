@@ -158,7 +158,7 @@ class Task(ABC):
 
     @classmethod
     def plan_for_scene(cls, context: TaskContext, destination: str | None) -> Any:
-        """Return the picklable planning that all episodes share. Raise `InputError` if there is no plan."""
+        """Return a picklable plan, such as grasps, for all episodes. Raise `InputError` if none exists."""
         return None
 
     @classmethod

@@ -248,7 +248,7 @@ def _make_spec(config: TrainingConfig, env: SceneEnv) -> TrainedPolicySpec:
 
 
 def _choose_axes(env: SceneEnv) -> Axes:
-    """Choose the reference frame in which similar situations need similar actions anywhere in the scene."""
+    """Choose the frame of the network's inputs and actions (base, tool or goal) that generalizes best."""
     on_tool = [name for name, camera in env.rig.cameras.items() if camera.mount == "tool"]
     visual = select_visual_names(env.observations)
     if any(name == "points" or name.partition("_")[2] in on_tool for name in visual):

@@ -25,7 +25,7 @@ def matches(folder: Path) -> bool:
 
 
 def find_sequence_parent(scan: Path) -> Path | None:
-    """Return the parent of a `seq-NN` folder, else None: files beside other scans may be another camera's."""
+    """Return the parent of a `seq-NN` folder, which may hold its intrinsics, or None for other folders."""
     return scan.resolve().parent if re.fullmatch(SEQUENCE, scan.resolve().name.lower()) else None
 
 

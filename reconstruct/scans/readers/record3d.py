@@ -142,7 +142,7 @@ class LzfseImage:
 
 
 def _count_unpacked_bytes(data: bytes) -> int:
-    """Sum the sizes in the LZFSE block headers, since the library does not limit its memory use."""
+    """Return the unpacked size of LZFSE data from its block headers, without decompressing it."""
     total = at = 0
     while (kind := data[at : at + 4]) != b"bvx$":
         size, packed = struct.unpack_from("<II", data, at + 4)

@@ -79,7 +79,7 @@ def _choose_cameras(
     options: ScanOptions,
     listing: Listing,
 ) -> tuple[CalibrationByTime, CalibrationByTime]:
-    """Return the color and depth calibrations. One replaces a missing other only if their views may match."""
+    """Return the color and depth calibrations. Cameras that are not known to be separate may share one."""
     given, given_depth = get_user_camera(options), get_user_depth_camera(options)
     color = _read_camera_info(bag, color_topic) or (None if given is None else lambda _: given)
     depth = _read_camera_info(bag, depth_topic) or (None if given_depth is None else lambda _: given_depth)

@@ -74,7 +74,7 @@ class ColorCamera:
         return Projection(pixels, local, estimated.diagonal()[:2], self.focal_scale, motion.velocity)
 
     def split_zoom(self) -> tuple[np.ndarray, "ColorCamera"]:
-        """Attribute the zoom to the depth camera instead. Return its zoom, and the remaining color camera."""
+        """Move the zoom to the depth camera. Return the depth zoom, and the color camera without a zoom."""
         sideways = np.array([self.focal_scale, self.focal_scale, 1] * 2)
         offset = twist_to_pose(pose_to_twist(self.color_from_depth) * sideways)
         return np.linalg.inv(self.zoom), ColorCamera(color_from_depth=offset, lag_frames=self.lag_frames)
@@ -88,7 +88,7 @@ class ColorCamera:
         )
 
     def parameters(self) -> np.ndarray:
-        """Return the step that leads from the stated camera to this one."""
+        """Return the 10 parameters: twist, log focal scale, principal point shift and time lag."""
         twist = pose_to_twist(self.color_from_depth)
         return np.array([*twist, np.log(self.focal_scale), *self.principal_shift, self.lag_frames])
 

@@ -24,18 +24,18 @@ MAX_MATCHED_FRAMES = 12
 
 
 class Convention(NamedTuple):
-    """Each field is True if the scan states that quantity for the color camera, and False if for depth."""
+    """Whether a scan's intrinsics, poses and clock are the color camera's (True) or the depth camera's."""
 
     color_intrinsics: bool = False
     color_poses: bool = False
     color_clock: bool = False
 
     def split(self, camera: ColorCamera) -> tuple[np.ndarray, ColorCamera]:
-        """Return the zoom of the stated depth intrinsics, and the color camera relative to the result."""
+        """Return the depth intrinsics' correction, and the color camera relative to the corrected ones."""
         return camera.split_zoom() if self.color_intrinsics else (np.eye(3), camera)
 
     def stated_from_depth(self, camera: ColorCamera, motion: CameraMotion) -> np.ndarray:
-        """Return the depth camera's pose in the frame that a stated pose describes."""
+        """Return the depth camera's pose relative to the camera whose poses the scan stores."""
         offset = camera.color_from_depth if self.color_poses else np.eye(4)
         lag = camera.lag_frames if self.color_clock else 0.0
         return replace(camera, color_from_depth=offset, lag_frames=lag).extrinsics(motion)
@@ -96,7 +96,7 @@ def choose_convention_without_poses(
 
 
 def _choose_cheapest(conventions: Sequence[Convention], costs: np.ndarray) -> Convention:
-    """Pick from a (conventions, pairs) table of costs, in which NaN marks a pair without overlap."""
+    """Return the convention of least mean cost. `costs` is (conventions, pairs), NaN without overlap."""
     judged = np.isfinite(costs).any(axis=0)
     if not judged.any():
         return conventions[0]

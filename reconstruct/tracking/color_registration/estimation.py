@@ -59,7 +59,7 @@ class Fold(NamedTuple):
 
 
 def estimate_across_frames(fitted: Fold, unseen: Fold) -> ColorCamera | None:
-    """Return the camera of the `fitted` frames, or None unless it is clearly better on the `unseen` ones."""
+    """Fit a color camera to `fitted`. Return None unless it beats the scan's calibration on `unseen`."""
     stated = ColorCamera()
     camera = _fit_to_contours(fitted.samples, stated)
     if improves_contours(camera, stated, unseen.samples, ACROSS_FRAMES_MARGIN):
@@ -95,7 +95,7 @@ def estimate_within_frame(sample: FrameSample, current: ColorCamera) -> ColorCam
 def polish_camera(
     camera: ColorCamera, samples: Sequence[FrameSample], pairs: Sequence[FramePair]
 ) -> ColorCamera:
-    """Refit an accepted camera to all samples and pairs. A time lag worth less than a pixel is dropped."""
+    """Refit a color camera to all samples and pairs. Drop a time lag that hardly moves the image."""
     camera = fit_camera(camera, samples, pairs, FINE_ROUNDS)
     if camera.lag_frames and not _differs(camera, replace(camera, lag_frames=0.0), samples):
         camera = fit_camera(camera, samples, pairs, FINE_ROUNDS[-1:], with_lag=False)
@@ -186,7 +186,7 @@ def _build_edge_equations(
 def _fit_to_photos(
     start: ColorCamera, samples: Sequence[FrameSample], pairs: Sequence[FramePair], unseen: Fold
 ) -> ColorCamera | None:
-    """Refine a camera by photo-consistency. Return None unless it beats the stated one on `unseen` frames."""
+    """Refine a camera by photo-consistency, or return None if it does not improve the `unseen` frames."""
     stated, camera = ColorCamera(), fit_camera(start, samples, pairs, PHOTOMETRIC_ROUNDS)
     if improves_contours(camera, stated, unseen.samples, ACROSS_FRAMES_MARGIN):
         return camera

@@ -122,7 +122,7 @@ class _Evidence:
         return list(self._samples.values())
 
     def estimate(self, frames: list[int]) -> list[_Estimate]:
-        """Return the accepted cameras of the frames that state the same optics."""
+        """Estimate the color cameras of frames that share a calibration. Omit those that improve nothing."""
         usable = self._usable.intersection(frames)
         groups = [group for group in self._scan.viewpoints if not usable.isdisjoint(group)]
         viewpoints = {min(usable.intersection(group)): group for group in groups}
@@ -159,7 +159,7 @@ class _Evidence:
         return choose_convention(self._samples, cameras, pairs, self._poses)
 
     def polish(self, estimate: _Estimate, convention: Convention) -> Correction:
-        """Refit a camera to all of its samples, under the convention."""
+        """Refit an estimated color camera to all its samples, and return the correction for its frames."""
         stated = [self._samples[index] for index in estimate.frames if index in self._samples]
         depth_zoom, camera = convention.split(estimate.camera)
         samples = {sample.index: sample.with_depth_zoom(depth_zoom) for sample in stated}

@@ -167,7 +167,7 @@ class FramePair:
     def build_equations(
         self, camera: ColorCamera, points: np.ndarray, level: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the (16, 16) and (16,) normal equations of brightness, depth and the given motion."""
+        """Return the (16, 16) Hessian and (16,) gradient for the camera's parameters and the motion."""
         hessian, gradient = np.zeros((PARAMETER_COUNT + 6,) * 2), np.zeros(PARAMETER_COUNT + 6)
         values, jacobian = self.compare_photos(camera, points, level)
         if len(values) >= MIN_POINTS:

@@ -62,11 +62,11 @@ class _Target:
 def extract_object(
     draft: Draft, request: Extract, expected_bounds: Sequence[Sequence[float]] | None = None
 ) -> np.ndarray:
-    """Make an object of what `order` points at. A refusal leaves the draft as it was.
+    """Make an object of what `request` points at. A refusal leaves the draft as it was.
 
     Args:
         draft: The scene.
-        order: The correction.
+        request: The correction.
         expected_bounds: What an earlier run of the same correction returned. Another object is then refused.
 
     Returns:

@@ -115,7 +115,7 @@ def _crop_depth(view: DepthView, center: np.ndarray, reach: float) -> DepthView:
 
 
 def _find_owners(draft: Draft, entries: list[SceneObject], points: np.ndarray) -> np.ndarray:
-    """Give each point the owner of the nearest splat."""
+    """Return, for each point, the index in `entries` of its nearest splat's object, or `BACKGROUND_OWNER`."""
     means = [read_ply(draft.folder / draft.manifest.background.splats).means.numpy()]
     owners = [BACKGROUND_OWNER]
     for number, entry in enumerate(entries):

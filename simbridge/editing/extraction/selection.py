@@ -135,7 +135,7 @@ def _select_from_seed(
 def _rank_hypotheses(
     rescan: Rescan, hypotheses: list[Hypothesis], eligible: np.ndarray, seed: int
 ) -> Iterator[Hypothesis]:
-    """Yield plausible selections: SAM's that creases bound, then geometric ones, then all of SAM's."""
+    """Yield selections, best first: SAM masks bounded by creases, geometric segments, then any SAM mask."""
     surface, scored = rescan.surface, []
     for hypothesis in hypotheses:
         selected = _clean_selection(surface, hypothesis.selected, eligible, seed)
