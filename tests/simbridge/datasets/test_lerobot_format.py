@@ -16,9 +16,9 @@ from PIL import Image
 from reconstruct.core.errors import InputError
 from simbridge.datasets.layout import Feature
 from simbridge.datasets.reader import read_dataset
-from tests.simbridge.datasets import made_up
-from tests.simbridge.datasets.lerobot_itself import load_with_lerobot, write_with_lerobot
-from tests.simbridge.datasets.made_up import ABOUT, FEATURES, FRONT, SIDE, SLOW_FPS, TASKS, WRIST
+from tests.simbridge.datasets import sample_episodes
+from tests.simbridge.datasets.lerobot_process import load_with_lerobot, write_with_lerobot
+from tests.simbridge.datasets.sample_episodes import ABOUT, FEATURES, FRONT, SIDE, SLOW_FPS, TASKS, WRIST
 
 ROOT = Path(__file__).resolve().parents[3]
 DATA = "data/chunk-000/file-000.parquet"
@@ -41,14 +41,14 @@ def assert_holds(folder, count):
     dataset = read_dataset(folder)
     assert dataset.records == [{"seed": seed} for seed in range(count)]
     for seed, found in zip(range(count), dataset.episodes(list(FEATURES)), strict=True):
-        assert_same(found, made_up.episode(seed))
+        assert_same(found, sample_episodes.make_episode(seed))
     assert sorted(path.name for path in folder.iterdir()) == ["data", "meta", "videos"]
     assert not list(folder.rglob("*.draft"))
 
 
 def assert_lerobot_loads(folder, count, fps):
     loaded = load_with_lerobot(folder)
-    episodes = [made_up.episode(seed) for seed in range(count)]
+    episodes = [sample_episodes.make_episode(seed) for seed in range(count)]
     lengths = [len(episode["action"]) for episode in episodes]
     wanted = {key: np.concatenate([episode[key] for episode in episodes]) for key in FEATURES}
     assert_same(loaded | {key: loaded[key][:, None] for key in ("next.reward", "next.success")}, wanted)
@@ -74,13 +74,13 @@ def read_all(folder):
 
 
 def start_writing(folder):
-    command = [sys.executable, "-m", made_up.__name__, folder]
+    command = [sys.executable, "-m", sample_episodes.__name__, folder]
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
 
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    return made_up.write(tmp_path_factory.mktemp("original"), 3)
+    return sample_episodes.write(tmp_path_factory.mktemp("original"), 3)
 
 
 @pytest.fixture
@@ -89,11 +89,12 @@ def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "data set")
 
 
-@pytest.mark.parametrize("fps", [30, 240 / 7])
-def test_lerobot_loads_the_frames_and_statistics_of_a_resumed_data_set(tmp_path, fps):
-    made_up.write(tmp_path, 3, fps)
-    loaded, wanted = assert_lerobot_loads(made_up.write(tmp_path, 5, fps), 5, fps)
-    actions, colours = wanted["action"], wanted[FRONT].reshape(-1, 3, 1, 1) / 255
+@pytest.mark.slow
+def test_lerobot_loads_the_frames_and_statistics_of_a_resumed_data_set(tmp_path):
+    fps = 240 / 7  # test_collect.py loads a data set with a whole frame rate.
+    sample_episodes.write(tmp_path, 3, fps)
+    loaded, wanted = assert_lerobot_loads(sample_episodes.write(tmp_path, 5, fps), 5, fps)
+    actions, colors = wanted["action"], wanted[FRONT].reshape(-1, 3, 1, 1) / 255
     for name, value in {
         "action/mean": actions.mean(axis=0),
         "action/std": actions.std(axis=0),
@@ -101,21 +102,22 @@ def test_lerobot_loads_the_frames_and_statistics_of_a_resumed_data_set(tmp_path,
         "action/count": np.array([len(actions)]),
         "observation.points/max": wanted["observation.points"].max(axis=(0, 1)),
         "observation.depth.front/mean": wanted["observation.depth.front"].mean().reshape(1),
-        f"{FRONT}/mean": colours.mean(axis=0),
-        f"{FRONT}/std": colours.std(axis=0),
+        f"{FRONT}/mean": colors.mean(axis=0),
+        f"{FRONT}/std": colors.std(axis=0),
     }.items():
         assert loaded[f"stats/{name}"].shape == value.shape
         np.testing.assert_allclose(loaded[f"stats/{name}"], value, rtol=1e-5 if "action" in name else 0.02)
 
 
+@pytest.mark.slow
 def test_what_lerobot_writes_is_read_across_its_files_and_chunks(tmp_path):
     features = FEATURES | {WRIST: Feature("video", (64, 64, 3)), "effort": Feature("float64", (2,))}
     entries = {key: {"dtype": it.dtype, "shape": it.shape, "names": None} for key, it in features.items()}
     entries["action"]["names"] = {"motors": ["x", "y", "grip"]}
     entries[FRONT]["names"] = entries[SIDE]["names"] = ["height", "width", "channels"]
     entries[WRIST] |= {"shape": (3, 64, 64), "names": ["channels", "height", "width"]}
-    episodes = [made_up.episode(seed, features) for seed in (0, 2, 3, 4, 7)]
-    write_with_lerobot(tmp_path / "theirs", 30, entries, episodes, episodes_in_a_file=2)
+    episodes = [sample_episodes.make_episode(seed, features) for seed in (0, 2, 3, 4, 7)]
+    write_with_lerobot(tmp_path / "theirs", 30, entries, episodes, episodes_per_file=2)
     assert len(list(tmp_path.glob("theirs/data/*/*"))) == len(list(tmp_path.glob(f"*/*/{FRONT}/*/*"))) == 3
     assert (tmp_path / "theirs/data/chunk-001").is_dir()
     assert b"av1C" in (tmp_path / "theirs" / VIDEO).read_bytes()
@@ -127,18 +129,18 @@ def test_what_lerobot_writes_is_read_across_its_files_and_chunks(tmp_path):
     for found, wanted in zip(dataset.episodes(list(features)), episodes, strict=True):
         assert_same(found, wanted, features, levels=6)
     with pytest.raises(InputError, match="neither empty nor a data set from simbridge"):
-        made_up.writer(tmp_path / "theirs")
+        sample_episodes.open_writer(tmp_path / "theirs")
 
 
 def test_h264_is_read(folder):
     # The same video, transcoded with `ffmpeg -c:v libopenh264 -pix_fmt yuv420p -b:v 30k -g 10`.
     shutil.copy(Path(__file__).with_name("front_h264.mp4"), folder / VIDEO)
     for seed, found in zip(range(3), read_dataset(folder).episodes([FRONT]), strict=True):
-        assert_same(found, {FRONT: made_up.episode(seed)[FRONT]}, levels=6)
+        assert_same(found, {FRONT: sample_episodes.make_episode(seed)[FRONT]}, levels=6)
 
 
 def test_vp9_is_read(folder):
-    episodes = [made_up.episode(seed)[FRONT] for seed in range(3)]
+    episodes = [sample_episodes.make_episode(seed)[FRONT] for seed in range(3)]
     movie = cv2.VideoWriter(str(folder / VIDEO), cv2.VideoWriter.fourcc(*"vp09"), 10, (96, 64))
     for frame in np.concatenate(episodes):
         movie.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
@@ -149,11 +151,11 @@ def test_vp9_is_read(folder):
 
 
 @pytest.mark.parametrize("side", [64, 224])
-def test_a_video_of_a_photograph_keeps_38_decibels(tmp_path, side):
+def test_a_video_of_a_photograph_keeps_a_psnr_of_38_db(tmp_path, side):
     with Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)) as photograph:
         crops = [photograph.crop((3 * step, 2 * step, 3 * step + 360, 2 * step + 360)) for step in range(5)]
     frames = np.stack([crop.resize((side, side), Image.Resampling.BOX) for crop in crops])
-    with made_up.writer(tmp_path, features={FRONT: Feature("video", (side, side, 3))}) as writer:
+    with sample_episodes.open_writer(tmp_path, features={FRONT: Feature("video", (side, side, 3))}) as writer:
         writer.add({FRONT: frames}, TASKS[0], {})
     assert cv2.PSNR(next(read_dataset(tmp_path).episodes([FRONT]))[FRONT], frames) > 38
 
@@ -178,7 +180,7 @@ def test_only_the_keys_asked_for_are_read(folder):
 def test_depths_keep_their_holes_and_the_statistics_stay_small_and_finite(tmp_path):
     depth = np.random.default_rng(0).uniform(1, 2, (4, 224, 224)).astype(np.float32)
     depth[0], depth[1, :50] = np.nan, np.inf
-    with made_up.writer(tmp_path, features={"depth": Feature("float32", (224, 224))}) as writer:
+    with sample_episodes.open_writer(tmp_path, features={"depth": Feature("float32", (224, 224))}) as writer:
         writer.add({"depth": depth}, TASKS[0], {})
     np.testing.assert_array_equal(next(read_dataset(tmp_path).episodes(["depth"]))["depth"], depth)
     statistics = (tmp_path / "meta/stats.json").read_text()
@@ -186,16 +188,17 @@ def test_depths_keep_their_holes_and_the_statistics_stay_small_and_finite(tmp_pa
     assert len(statistics) < 5000
 
 
+@pytest.mark.slow
 def test_kills_at_any_moment_lose_no_finished_episode_and_repeat_none(tmp_path):
     rng = np.random.default_rng(0)
     # A path to wait for puts the kill inside a certain step: adding, packing or finishing.
-    signs = ["unpacked/*/*.clip", "data/*/*.draft", "videos/*/*/*.draft", "meta/episodes/*/*.draft"]
-    for sign in [*signs, "meta/*.draft", None, None, None]:
+    patterns = ["unpacked/*/*.clip", "data/*/*.draft", "videos/*/*/*.draft", "meta/episodes/*/*.draft"]
+    for pattern in [*patterns, "meta/*.draft", None, None, None]:
         with start_writing(tmp_path) as process:
             try:
                 counts = [process.stdout.readline()]
-                deadline = time.monotonic() + (1 if sign else rng.uniform(0, 0.3))
-                while time.monotonic() < deadline and not (sign and any(tmp_path.glob(sign))):
+                deadline = time.monotonic() + (1 if pattern else rng.uniform(0, 0.3))
+                while time.monotonic() < deadline and not (pattern and any(tmp_path.glob(pattern))):
                     time.sleep(0.0002)
             finally:
                 process.kill()
@@ -203,7 +206,7 @@ def test_kills_at_any_moment_lose_no_finished_episode_and_repeat_none(tmp_path):
         assert process.returncode == -signal.SIGKILL
         finished = (tmp_path / JOURNAL).read_text().count("\n") if (tmp_path / JOURNAL).exists() else 0
         assert finished - int(counts[-1]) in (0, 1)
-    made_up.write(tmp_path, finished + 1, SLOW_FPS)
+    sample_episodes.write(tmp_path, finished + 1, SLOW_FPS)
     assert_holds(tmp_path, finished + 1)
     assert_lerobot_loads(tmp_path, finished + 1, SLOW_FPS)
 
@@ -213,34 +216,34 @@ def test_a_second_writer_is_refused_until_the_first_dies_and_a_reader_until_it_i
         try:
             process.stdout.readline()
             with pytest.raises(InputError, match="Another process is writing"):
-                made_up.writer(tmp_path, SLOW_FPS)
+                sample_episodes.open_writer(tmp_path, SLOW_FPS)
         finally:
             process.kill()
-    with made_up.writer(tmp_path, SLOW_FPS) as writer:
-        made_up.add_next(writer)
+    with sample_episodes.open_writer(tmp_path, SLOW_FPS) as writer:
+        sample_episodes.add_next(writer)
         with pytest.raises(InputError, match="run the same `simbridge collect` again"):
             read_dataset(tmp_path)
     assert_holds(tmp_path, len(writer.records))
 
 
 def test_an_episode_whose_journal_line_was_cut_off_is_dropped(folder, tmp_path):
-    with made_up.writer(folder) as writer:
-        made_up.add_next(writer)
-        made_up.add_next(writer)
+    with sample_episodes.open_writer(folder) as writer:
+        sample_episodes.add_next(writer)
+        sample_episodes.add_next(writer)
         killed = shutil.copytree(folder, tmp_path / "killed")
     (killed / JOURNAL).write_bytes((killed / JOURNAL).read_bytes()[:-3])
-    with made_up.writer(killed) as writer:
+    with sample_episodes.open_writer(killed) as writer:
         assert len(writer.records) == 4
-    assert_holds(made_up.write(killed, 6), 6)
+    assert_holds(sample_episodes.write(killed, 6), 6)
 
 
 def test_an_interrupt_in_the_middle_of_adding_leaves_a_finished_data_set(folder):
     previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     try:
-        with pytest.raises(KeyboardInterrupt), made_up.writer(folder) as writer:
+        with pytest.raises(KeyboardInterrupt), sample_episodes.open_writer(folder) as writer:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
             for _ in range(200):
-                made_up.add_next(writer)
+                sample_episodes.add_next(writer)
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
@@ -249,14 +252,14 @@ def test_an_interrupt_in_the_middle_of_adding_leaves_a_finished_data_set(folder)
 
 def test_resuming_without_adding_changes_nothing(folder):
     before = contents(folder)
-    made_up.writer(folder).close()
+    sample_episodes.open_writer(folder).close()
     assert contents(folder) == before
 
 
 def test_a_start_that_added_nothing_does_not_stand_in_the_way_of_other_settings(tmp_path):
     (tmp_path / "meta").mkdir()
     (tmp_path / "meta/simbridge.json.draft").write_text('{"format')
-    made_up.writer(tmp_path, fps=20).close()
+    sample_episodes.open_writer(tmp_path, fps=20).close()
     assert not contents(tmp_path)
 
 
@@ -264,7 +267,9 @@ def test_other_settings_are_refused_with_both_values_of_each(folder):
     before = contents(folder)
     features = FEATURES | {"contacts": Feature("int64", (4,))}
     with pytest.raises(InputError) as refusal:
-        made_up.writer(folder, 20, features, {"policy": "expert", "cameras": {"size": (8, 8)}, "noise": None})
+        sample_episodes.open_writer(
+            folder, 20, features, {"policy": "expert", "cameras": {"size": (8, 8)}, "noise": None}
+        )
     for difference in [
         "fps is 10 there and 20 here",
         "features.contacts.shape is [2] there and [4] here",
@@ -274,14 +279,14 @@ def test_other_settings_are_refused_with_both_values_of_each(folder):
         assert difference in str(refusal.value)
     assert "policy" not in str(refusal.value)
     assert contents(folder) == before
-    made_up.writer(folder).close()
+    sample_episodes.open_writer(folder).close()
 
 
 @pytest.mark.parametrize("name", [".", "notes.txt", "notes.txt/below"])
 def test_a_place_that_holds_something_else_is_refused_and_left_alone(tmp_path, name):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match=tmp_path.name):
-        made_up.writer(tmp_path / name)
+        sample_episodes.open_writer(tmp_path / name)
     assert contents(tmp_path) == {tmp_path / "notes.txt": b"mine"}
 
 
@@ -300,7 +305,7 @@ def test_a_place_that_holds_something_else_is_refused_and_left_alone(tmp_path, n
 )
 def test_what_the_format_cannot_hold_is_refused_before_a_folder_is_made(tmp_path, arguments, message):
     with pytest.raises(InputError, match=message):
-        made_up.writer(tmp_path / "new", **arguments)
+        sample_episodes.open_writer(tmp_path / "new", **arguments)
     assert not contents(tmp_path)
 
 
@@ -315,23 +320,23 @@ def test_what_the_format_cannot_hold_is_refused_before_a_folder_is_made(tmp_path
     ],
 )
 def test_an_episode_that_does_not_fit_is_refused_and_the_next_is_taken(folder, change, message):
-    with made_up.writer(folder) as writer:
+    with sample_episodes.open_writer(folder) as writer:
         with pytest.raises(InputError, match=message):
-            writer.add(made_up.episode(0) | change, TASKS[0], {})
-        made_up.add_next(writer)
+            writer.add(sample_episodes.make_episode(0) | change, TASKS[0], {})
+        sample_episodes.add_next(writer)
     assert_holds(folder, 4)
 
 
 @pytest.mark.parametrize("name", [DATA, VIDEO, EPISODES, JOURNAL, "meta/info.json", "meta/simbridge.json"])
-@pytest.mark.parametrize("harm", ["halved", "emptied", "pointer"])
-def test_a_damaged_file_is_named(folder, name, harm):
+@pytest.mark.parametrize("damage", ["halved", "emptied", "pointer"])
+def test_a_damaged_file_is_named(folder, name, damage):
     whole = (folder / name).read_bytes()
     pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
     (folder / name).write_bytes(
-        {"halved": whole[: len(whole) // 2], "emptied": b"", "pointer": pointer}[harm]
+        {"halved": whole[: len(whole) // 2], "emptied": b"", "pointer": pointer}[damage]
     )
     with pytest.raises(
-        InputError, match=name + (" is a Git LFS pointer" if harm == "pointer" else " is damaged")
+        InputError, match=name + (" is a Git LFS pointer" if damage == "pointer" else " is damaged")
     ):
         read_all(folder)
 
@@ -342,7 +347,7 @@ def test_a_missing_file_is_named_by_the_reader_and_by_a_resuming_writer(folder, 
     with pytest.raises(InputError, match="meta/episodes" if name == EPISODES else name):
         read_all(folder)
     with pytest.raises(InputError, match="Copy the whole data set"):
-        made_up.writer(folder)
+        sample_episodes.open_writer(folder)
 
 
 def test_one_changed_byte_among_the_numbers_is_noticed(folder):
@@ -364,7 +369,7 @@ def test_a_frame_that_was_wiped_out_is_named_and_ffmpeg_stays_quiet(folder, capf
 
 
 def test_a_video_that_ends_early_is_named(folder, tmp_path):
-    shutil.copy(made_up.write(tmp_path / "short", 2) / VIDEO, folder / VIDEO)
+    shutil.copy(sample_episodes.write(tmp_path / "short", 2) / VIDEO, folder / VIDEO)
     with pytest.raises(InputError, match=f"{VIDEO} is damaged: it has no frame at 1.300 s"):
         read_all(folder)
 

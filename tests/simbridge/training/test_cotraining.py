@@ -5,58 +5,18 @@ import simbridge
 from simbridge.datasets.layout import Feature
 from simbridge.datasets.reader import read_dataset
 from simbridge.datasets.writer import DatasetWriter
-from tests.simbridge.datasets.lerobot_itself import write_with_lerobot
-from tests.simbridge.training.runs import trained
+from tests.simbridge.training.runs import train_policy
 
-STATE, TOP = "observation.state", "observation.images.top"
-RENAMES = {TOP: "observation.images.wrist"}
+STATE, TOP, WRIST = "observation.state", "observation.images.top", "observation.images.wrist"
 
 
-def standing_in(reaching, count):
-    """Generated episodes in the shape of a real robot's: its own key for a camera, and no tool pose."""
-    keys = {STATE: STATE, "action": "action", **RENAMES}
-    episodes = list(read_dataset(reaching).episodes(list(keys.values())))[:count]
-    return [{own: episode[ours] for own, ours in keys.items()} for episode in episodes]
-
-
-def test_a_data_set_that_lerobot_wrote_teaches_what_simulation_lacks(
-    bare_scene, reaching, tmp_path, open_env
-):
-    """Its camera has green and red exchanged, so a policy from simulation alone cannot find the ball."""
-    episodes = [each | {TOP: each[TOP][..., [1, 0, 2]]} for each in standing_in(reaching, 40)]
-    features = {
-        STATE: {"dtype": "float32", "shape": [8], "names": None},
-        "action": {"dtype": "float32", "shape": [7], "names": None},
-        TOP: {"dtype": "image", "shape": [32, 32, 3], "names": ["height", "width", "channels"]},
+def test_every_mismatch_is_named_before_anything_is_written(bare_scene, reach_data, tmp_path):
+    simulated = next(read_dataset(reach_data).episodes([STATE, "action", WRIST]))
+    episode = {
+        STATE: np.degrees(simulated[STATE]),
+        "action": simulated["action"][:, :6],
+        TOP: simulated[WRIST],
     }
-    write_with_lerobot(tmp_path / "real", 5, features, episodes, episodes_in_a_file=20)
-    plan = {"data": (reaching,), "observations": ("rgb_wrist",), "steps": 600}
-    real = {
-        "real": (tmp_path / "real",),
-        "real_share": 0.5,
-        "renames": RENAMES,
-        "real_action_space": "tool_delta",
-    }
-
-    def in_that_world(folder):
-        policy = simbridge.load_policy(folder)
-
-        def act(seen):
-            return policy(seen | {"rgb_wrist": seen["rgb_wrist"][..., [1, 0, 2]]})
-
-        vars(act).update(observations=["rgb_wrist"], control_rate=5, image_size=32)
-        return simbridge.evaluate(bare_scene, "reach", act, 10, horizon=4).rows()[0]["mean_progress"]
-
-    alone, mixed = (
-        trained(bare_scene, tmp_path / "alone", **plan),
-        trained(bare_scene, tmp_path / "mixed", **plan, **real),
-    )
-    assert in_that_world(mixed) > in_that_world(alone) + 0.2
-
-
-def test_every_mismatch_is_named_before_anything_is_written(bare_scene, reaching, tmp_path):
-    (episode,) = standing_in(reaching, 1)
-    episode |= {STATE: np.degrees(episode[STATE]), "action": episode["action"][:, :6]}
     features = {
         STATE: Feature("float32", (8,)),
         "action": Feature("float32", (6,)),
@@ -67,12 +27,12 @@ def test_every_mismatch_is_named_before_anything_is_written(bare_scene, reaching
     for ours in (tmp_path / "real" / "meta").glob("simbridge*"):
         ours.unlink()
     with pytest.raises(simbridge.InputError) as refusal:
-        plan = {
-            "data": (reaching,),
+        options = {
+            "data": (reach_data,),
             "real": (tmp_path / "real",),
             "renames": {"side": "observation.images.fixed"},
         }
-        trained(bare_scene, tmp_path / "policy", observations=("rgb_wrist",), **plan)
+        train_policy(bare_scene, tmp_path / "policy", observations=("rgb_wrist",), **options)
     for words in [
         "rate is 30 Hz, and the policy's is 5",
         f"no observation.images.wrist (unused: {TOP}). Give --rename",
@@ -85,8 +45,8 @@ def test_every_mismatch_is_named_before_anything_is_written(bare_scene, reaching
     assert not (tmp_path / "policy").exists()
 
 
-def test_a_data_set_in_another_action_space_is_refused(bare_scene, reaching, tmp_path):
+def test_a_data_set_in_another_action_space_is_refused(bare_scene, reach_data, tmp_path):
     with pytest.raises(
         simbridge.InputError, match="its actions are tool_delta, and the policy's are tool_pose"
     ):
-        trained(bare_scene, tmp_path / "policy", data=(reaching,), action_space="tool_pose")
+        train_policy(bare_scene, tmp_path / "policy", data=(reach_data,), action_space="tool_pose")

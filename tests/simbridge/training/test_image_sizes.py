@@ -10,7 +10,7 @@ from simbridge.datasets.reader import read_dataset
 from simbridge.policies.options import infer_image_size
 
 COLLECT = ["--task=reach", "--horizon=0.2", "--keep-failures", "--workers=1"]
-SEEN = ["--observation=rgb_fixed", "--observation=joint_velocities"]
+OBSERVATIONS = ["--observation=rgb_fixed", "--observation=joint_velocities"]
 
 
 def run(*words):
@@ -24,7 +24,7 @@ def test_a_wide_data_set_trains_a_policy_that_asks_for_wide_images(bare_scene, t
             "collect",
             bare_scene.folder,
             *COLLECT,
-            *SEEN,
+            *OBSERVATIONS,
             "--image-size=96x55",
             "--episodes",
             count,
@@ -34,8 +34,8 @@ def test_a_wide_data_set_trains_a_policy_that_asks_for_wide_images(bare_scene, t
     features = read_dataset(data).features
     assert features["observation.images.fixed"].shape == (55, 96, 3)
     assert features["observation.joint_velocities"].shape == (7,)
-    brief = ["--task=reach", "--steps=2", "--evaluations=0", "--workers=1", "--image-size=64x36"]
-    run("train", bare_scene.folder, *brief, *SEEN, "--data", data, "-o", folder)
+    short_run = ["--task=reach", "--steps=2", "--evaluations=0", "--workers=1", "--image-size=64x36"]
+    run("train", bare_scene.folder, *short_run, *OBSERVATIONS, "--data", data, "-o", folder)
     policy = simbridge.load_policy(folder)
     assert policy.image_size == (96, 55) and "joint_velocities" in policy.observations
     (row,) = simbridge.evaluate(bare_scene, "reach", {"wide": policy}, 1, horizon=0.2).rows()

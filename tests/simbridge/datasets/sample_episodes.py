@@ -26,7 +26,7 @@ TASKS = ["Lift the cube.", "Push the bowl."]
 SLOW_FPS = 0.1
 
 
-def pictures(rng, length, height, width):
+def make_frames(rng, length, height, width):
     """A square that moves over a gradient whose blue differs widely from each frame to the next."""
     rows, columns = np.mgrid[:height, :width]
     frames = np.empty((length, height, width, 3), np.uint8)
@@ -37,28 +37,28 @@ def pictures(rng, length, height, width):
     return frames
 
 
-def episode(seed, features=FEATURES):
+def make_episode(seed, features=FEATURES):
     rng = np.random.default_rng(seed)
     length = [12, 1, 23, 7][seed % 4]
     return {
-        key: pictures(rng, length, *feature.shape[:2])
+        key: make_frames(rng, length, *feature.shape[:2])
         if feature.is_image
         else (rng.normal(size=(length, *feature.shape)) * 3).clip(0).astype(feature.dtype)
         for key, feature in features.items()
     }
 
 
-def writer(folder, fps=10, features=FEATURES, about=ABOUT):
+def open_writer(folder, fps=10, features=FEATURES, about=ABOUT):
     return DatasetWriter(folder, fps, features, "panda", about)
 
 
 def add_next(dataset):
     seed = len(dataset.records)
-    dataset.add(episode(seed), TASKS[seed % 2], {"seed": seed})
+    dataset.add(make_episode(seed), TASKS[seed % 2], {"seed": seed})
 
 
 def write(folder, count, fps=10):
-    with writer(folder, fps) as dataset:
+    with open_writer(folder, fps) as dataset:
         while len(dataset.records) < count:
             add_next(dataset)
     return folder
@@ -66,7 +66,7 @@ def write(folder, count, fps=10):
 
 if __name__ == "__main__":
     while True:
-        with writer(Path(sys.argv[1]), SLOW_FPS) as dataset:
+        with open_writer(Path(sys.argv[1]), SLOW_FPS) as dataset:
             for _ in range(7):
                 print(len(dataset.records), flush=True)
                 add_next(dataset)

@@ -1,4 +1,4 @@
-"""The program that lerobot_itself.py runs. It only calls LeRobot, and imports nothing of ours."""
+"""The program that lerobot_process.py runs. It only calls LeRobot, and imports nothing of ours."""
 
 import json
 import sys
@@ -29,13 +29,13 @@ def load(folder, output):
 
 
 def write(folder, source, settings):
-    fps, features, episodes_in_a_file = json.loads(settings)
+    fps, features, episodes_per_file = json.loads(settings)
     features = {key: entry | {"shape": tuple(entry["shape"])} for key, entry in features.items()}
     dataset = lerobot_dataset().create("local/test", fps, features, root=folder, robot_type="so101")
     dataset.meta.update_chunk_settings(chunks_size=2)
     for number, path in enumerate(sorted(Path(source).glob("*.npz"))):
         # A limit that any episode exceeds makes LeRobot start its next files.
-        limit = 100 if number % episodes_in_a_file else 1e-6
+        limit = 100 if number % episodes_per_file else 1e-6
         dataset.meta.update_chunk_settings(data_files_size_in_mb=limit, video_files_size_in_mb=limit)
         episode = dict(np.load(path))
         for values in zip(*episode.values(), strict=True):
