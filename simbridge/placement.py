@@ -80,9 +80,9 @@ def plan_placement(
 ) -> tuple[Manifest, list[BuildWarning]]:
     """Return the manifest with a robot and cameras, and any warnings about the robot's place.
 
-    The scene's own robot and cameras are kept, unless there is a `new_robot`. That one replaces the scene's,
-    and is given a place if its own is only assumed. The default cameras are then placed again, unless their
-    pose or their colors were calibrated.
+    The scene's own robot and cameras are kept, unless there is a `new_robot`. A `new_robot` replaces the
+    scene's, and gets a new base pose if its pose is only assumed. The default cameras are then placed again,
+    unless their pose or their colors were calibrated.
     """
     warnings: list[BuildWarning] = []
     if new_robot is None and manifest.robot is not None and manifest.cameras:
@@ -159,9 +159,9 @@ def _get_top_center(entry: SceneObject) -> np.ndarray:
 def _choose_base(
     world: World, points: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]
 ) -> tuple[np.ndarray, list[BuildWarning]]:
-    """Stand the robot on the main support if it can work from there.
+    """Return a base pose from which the robot reaches `points`, and any warnings.
 
-    Otherwise it stands on a higher surface, or beside the support and level with it, on a stand.
+    The main support is preferred to a higher surface, or to a stand beside the support.
     """
     model = world.robot.model
     height = 0.0 - model.foot_height  # Not -0.0, which would be stored and shown.
@@ -210,7 +210,7 @@ def _try_candidates(
 def _score_candidate(
     model: RobotModel, base: BaseCandidate, points: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]
 ) -> float:
-    """Score a base without collision checks, mainly by its reach and by how well cameras see past it."""
+    """Score a base pose by its reach of `points` and how little it blocks the cameras. Higher is better."""
     position = base.scene_from_base[:3, 3]
     margins = _compute_reach_margins(model, base, points)
     reach = np.clip(margins / (WORK_MARGIN_M * model.reach_scale), -1, 1).mean()
@@ -232,7 +232,7 @@ def _count_in_range(model: RobotModel, candidate: BaseCandidate, points: np.ndar
 
 
 def _compute_facing_cosine(candidate: BaseCandidate, focus: np.ndarray, eyes: list[np.ndarray]) -> float:
-    """Return 1 if the arm faces every camera from behind the objects, and -1 if it blocks one's view."""
+    """Return the least cosine between the base's heading and the directions from `focus` to the cameras."""
     offsets = [(eye - focus)[:2] for eye in eyes]
     ahead = candidate.scene_from_base[:2, 0]
     return min((float(ahead @ xy / max(np.linalg.norm(xy), 0.1)) for xy in offsets), default=1.0)
@@ -252,7 +252,7 @@ def _find_footing(world: World, base: np.ndarray) -> BaseCandidate | None:
 
 
 def measure_stand(world: World, base: np.ndarray) -> float | None:
-    """Return the height of a stand from the scanned ground up to a base, or None if the base needs none.
+    """Return the height of a stand from the scanned ground up to `base`, or None if no stand is needed.
 
     The world's robot is moved away, since it would hide the ground.
     """
@@ -265,7 +265,7 @@ def measure_stand(world: World, base: np.ndarray) -> float | None:
 
 
 def _measure_ground(world: World, base: np.ndarray) -> np.ndarray:
-    """Return the heights of fixed surfaces at points of the robot's foot, of which the middle is first.
+    """Return the static geometry's height under a base: at its center, then on two rings around it.
 
     It casts rays, since a test of distance would pass a base inside a hollow mesh.
     """

@@ -262,7 +262,7 @@ class Scene:
 
     @property
     def _label_key(self) -> str:
-        """The label key that distinguishes this scene's bodies from the other bodies in a client."""
+        """The key under which this scene's bodies are labeled in a client, to tell them from others."""
         return f"simbridge/{hash_value(self.folder)}"
 
     def _read_poses(self, client: Any) -> dict[int, np.ndarray]:

@@ -156,7 +156,7 @@ def _run_builds(
 
 
 def _remove_partial_output(config: BuildConfig) -> None:
-    """Delete what a killed build left behind. Opening the atomic output does this as a side effect."""
+    """Delete the partial output of a killed build, by opening and closing its atomic output folder."""
     with suppress(InputError, OSError), open_atomic_output(config.out, "scene"):
         pass
 
@@ -196,7 +196,7 @@ def _add_scene_metrics(config: BuildConfig, outcome: StepOutcome) -> StepOutcome
 
 
 class _PrefixedStderr:
-    """Writes to standard error with a name before each line. It is not a terminal, so it shows no bars."""
+    """A stream that prefixes each line on standard error. It is no terminal, so progress bars are off."""
 
     def __init__(self, name: str) -> None:
         self._name = name

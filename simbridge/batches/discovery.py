@@ -29,7 +29,7 @@ class DiscoveredScans:
 
 
 def discover_scans(paths: Sequence[Path], out: Path, always_batch: bool = False) -> DiscoveredScans:
-    """Find the scans in `paths`. A single path without a scan is an error, unless `always_batch`."""
+    """Find the scans in `paths`. A lone path without a scan is refused, unless `always_batch` is set."""
     discovered = DiscoveredScans()
     for path in (Path(expanduser(path)) for path in paths):  # noqa: PTH111  # Unlike pathlib, it never raises.
         try:
@@ -99,7 +99,7 @@ def _find_wrapped_scan(path: Path) -> Path | None:
 
 
 def _list_siblings(scans: Sequence[Path], top: Path) -> list[Path]:
-    """List the other entries of the folders between `top` and the scans, except the scans' own archives."""
+    """List the files and folders beside the scans or their parents below `top`, except their archives."""
     folders = {folder for scan in scans for folder in scan.parents if folder.is_relative_to(top)}
     taken = {*folders, *scans}
     others = (path for folder in folders for path in folder.iterdir() if not is_system_file(path.name))
@@ -108,7 +108,7 @@ def _list_siblings(scans: Sequence[Path], top: Path) -> list[Path]:
 
 
 def _looks_like_scan(path: Path, out: Path) -> bool:
-    """Return whether `path` is an unreadable archive, or an empty or image folder that we did not write."""
+    """Return whether `path` may be a broken scan: missing, a bad archive, or an empty or image folder."""
     if not isdir(path):  # noqa: PTH112
         return not exists(path) or bool(ARCHIVE_PATTERN.search(path.name) and not is_zipfile(path))  # noqa: PTH110
     receipts = chain(path.glob(RECEIPT_NAME), path.glob(f"*/{RECEIPT_NAME}"))

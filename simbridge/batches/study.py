@@ -60,7 +60,7 @@ class StudyResult:
 def run_study(
     file: Path, study: Study, policies: dict[str, str], force: bool = False, assume_unchanged: bool = False
 ) -> StudyResult:
-    """Run a study whose paths are relative to `file`. Mistakes in it are refused before any work starts."""
+    """Run a study whose paths are relative to `file`. An invalid study is refused before any work."""
     out = resolve_config_path(file, study.out or file.stem)
     sys.path.insert(0, str(file.parent.absolute()))  # For policies and tasks that are given as module:name.
     tasks = [task if task in TASKS else resolve_if_path(file, task) for task in study.tasks]
@@ -168,7 +168,7 @@ def _make_evaluation_config(
 
 
 def _run_evaluation(config: EvaluationConfig, study: Study, out: Path, result: StudyResult) -> Results:
-    """Run the evaluation. Occasional policy errors count toward the score, and do not fail the step."""
+    """Run a study's evaluation. Policy errors fail the step only if a policy completes no episode."""
     results, was_written = evaluate_into(
         out, config, study.eval.videos, study.eval.real_starts, result.record_failure
     )

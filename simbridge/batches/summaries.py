@@ -30,7 +30,7 @@ def write_summaries(
 ) -> tuple[Path, Path]:
     """Write the HTML page and the JSON file, and return their paths.
 
-    `parts` holds the outcomes under "scenes", and those of any other steps under their own keys.
+    `parts` has the builds' outcomes under "scenes", and each other step's outcomes under its own key.
     """
     all_outcomes = [outcome for outcomes in parts.values() for outcome in outcomes]
     summary = {

@@ -1,6 +1,6 @@
 """Carry an earlier scene's corrections and calibrations over to the scene that is built in its place.
 
-The functions that yield strings yield what could not be kept and why, as phrases for one warning.
+Each `carry_*` generator yields a phrase for every edit that it cannot keep. The phrases form one warning.
 """
 
 import json
@@ -108,7 +108,7 @@ def carry_over_edits(
 
 
 def carry_objects(draft: Draft, former: AlignedScene) -> Iterator[str]:
-    """Repeat the reshapings, restore the objects' names, values and poses, and copy the added objects."""
+    """Repeat merges, splits and extractions, restore objects' names and values, and copy added objects."""
     old, edits = former.manifest, former.manifest.edits
     fixed = {entry.name for entry in old.fixtures}
     scanned = [entry for entry in old.objects + old.fixtures if entry.name not in edits.added]
@@ -189,7 +189,7 @@ def _read_name(extraction: str) -> str:
 
 
 def _repeat_reshapings(draft: Draft, edits: Edits) -> list[str]:
-    """Repeat all merges and splits or none, and each extraction that finds its object again.
+    """Repeat the earlier merges and splits (all or none), and each extraction whose object is found.
 
     Objects get their latest names. Return the entries of `edits.reshaped` that were repeated.
     """
@@ -265,7 +265,7 @@ def _match_objects(draft: Draft, former: AlignedScene, scanned: list[SceneObject
 
 
 def _rename_all(draft: Draft, names: Mapping[str, str], freeing: str = "") -> None:
-    """Rename objects all at once. Others whose name is needed, or equals `freeing`, become `object_N`."""
+    """Rename objects at once. Any other object that has one of the new names or `freeing` is renumbered."""
     wanted = {name.casefold() for name in (*names.values(), freeing)}
     spare = (name for n in count(1) if (name := f"object_{n}") not in wanted and name not in draft.entries)
     clashing = [name for name in draft.entries if name not in names and name.casefold() in wanted]
@@ -292,7 +292,7 @@ def _copy_values(draft: Draft, old: SceneObject, same_shapes: bool, fixed: bool,
 
 
 def carry_robot(draft: Draft, former: AlignedScene, keeps_model: bool) -> Iterator[str]:
-    """Restore the robot's pose and motors, and with `keeps_model` its model too, in place of the draft's."""
+    """Copy the earlier robot's base pose and motors to the draft, and its model too if `keeps_model`."""
     old, given = former.manifest.robot, draft.manifest.robot
     assert given is not None
     if old is None:

@@ -47,7 +47,7 @@ class RobotFinisher(Finisher):
         return FinishedScene(finalize_scene(folder, manifest, device, unplaced), copy, previous.is_revised)
 
     def _keeps_robot(self, previous: PreviousScene) -> bool:
-        """Tell whether this build requests the same robot as the last. If so, an edited robot is kept."""
+        """Return whether the previous build requested the same robot, so that its edited robot is kept."""
         if requested_before := previous.made_from.get("settings", {}).get("robot"):
             return bool(requested_before == hash_value(self.robot_identity))
         return self.robot_identity == DEFAULT_ROBOT

@@ -86,7 +86,7 @@ def calibrate_camera(
     joints: str | None,
     degrees: bool = False,
 ) -> CalibrationResult:
-    """Find a camera's pose from one image, and store it. With `joints`, the camera is on the end effector."""
+    """Estimate and store a camera's pose from one image. Give `joints` for an end-effector camera."""
     image = camera_pose.read_camera_image(frame, intrinsics)
     opened = load_scene(scene)
     manifest = place_robot_and_cameras(opened.folder, opened.manifest)
@@ -129,7 +129,7 @@ def calibrate_color(
 ) -> CalibrationResult:
     """Fit and store a camera's color map.
 
-    With `intrinsics`, each frame is localized separately. Otherwise, all are from the camera's stored pose.
+    With `intrinsics`, each frame is localized. Otherwise, the frames must be taken from the stored pose.
     """
     opened = load_scene(scene)
     manifest = place_robot_and_cameras(opened.folder, opened.manifest)
@@ -177,7 +177,7 @@ def _require_one_posture(postures: PostureTable, what: str) -> Posture:
 
 
 def _register_views_to_scene(scene: Scene, source: RobotViews) -> np.ndarray:
-    """Return `scene_from_world`. For views from another scan, it is found by localizing a color image."""
+    """Return the transform from the views' world frame to the scene's, by localizing an image if needed."""
     origin, scan = scene.manifest.built_from, source.scan
     if scan is None:
         return np.eye(4)

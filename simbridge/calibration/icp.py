@@ -70,7 +70,7 @@ class EdgeImage:
     ) -> np.ndarray:
         """Return the linear system that moves outline points along their normals onto image edges.
 
-        Edges are sought with a Gaussian weight of `sigma` pixels. Each row is weighted by its edge's clarity.
+        Edges are sought with a Gaussian weight of `sigma` pixels. Each row is weighted by edge strength.
         """
         camera_from_base = invert(self.world_from_camera) @ world_from_base
         local = transform_points(camera_from_base, points)
@@ -193,7 +193,7 @@ def refine_with_edges(fit: RobotFit, groups: Sequence[PostureViews]) -> np.ndarr
 def _sample_model_points(
     pose: np.ndarray, groups: Sequence[PostureViews], points: int, cull: bool
 ) -> list[OrientedPoints]:
-    """Sample the robot in each posture. With `cull`, keep only the points that face a camera unoccluded."""
+    """Return robot surface points per posture. With `cull`, keep only the points that a camera can see."""
     models = [group.robot.cloud.select(slice(points // len(groups))) for group in groups]
     for number, group in enumerate(groups if cull else ()):
         eyes = ((invert(pose) @ view.world_from_camera)[:3, 3] for view in group.views)

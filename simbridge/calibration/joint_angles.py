@@ -21,7 +21,7 @@ PostureTable = dict[int | None, Posture]
 
 
 def read_postures(given: str, tree: Urdf, degrees: bool = False) -> PostureTable:
-    """Return postures by frame number. Rows without a number get the keys None, -1, -2 and so on."""
+    """Parse `--joints` into postures by frame number. Unnumbered rows get the keys None, -1, -2, etc."""
     fields = given.replace(",", " ").split()
     inline = bool(fields) and np.isfinite([*map(parse_float, fields)]).all()
     source, lines = ("--joints", [fields]) if inline else (given, read_field_rows(Path(given).expanduser()))

@@ -46,7 +46,7 @@ class _SupportSamples(NamedTuple):
 
 
 def fit_lamp(scene: Scene, source: RobotViews, scene_from_world: np.ndarray) -> Light | None:
-    """Fit the lamp by Nelder-Mead and return the new light, or None if it is not clearly better."""
+    """Fit the lamp by Nelder-Mead. Return the new light, or None unless it clearly beats the stored one."""
     light, robot = scene.manifest.light, scene.manifest.robot
     if light is None or light.source == "assumed" or robot is None:
         return None

@@ -82,7 +82,7 @@ def extract_scanned_robot(draft: Draft, robot: Robot, posture: Posture) -> Robot
 
 
 def _inpaint_under_base(splats: Gaussians, points: np.ndarray, height: np.float64, voxel: float) -> Gaussians:
-    """Replace the background's splats under a robot, whose surface `points` stand on a level at `height`."""
+    """Inpaint the background's splats under a robot with surface `points`, which stands at z = `height`."""
     reach, rim = SPLAT_REACH_VOXELS * voxel, RIM_WIDTH_VOXELS * voxel
     foot = SurfacePoints(points, np.zeros_like(points), voxel, float(height))
     foot = replace(foot, points=points[points[:, 2] < foot.base_height + 4 * reach])

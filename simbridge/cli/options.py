@@ -90,7 +90,7 @@ Ray = Annotated[bool, Option("--ray", help="Work on the Ray cluster at RAY_ADDRE
 
 
 def with_device_option(command: Callable[..., None]) -> Callable[..., None]:
-    """Add `--device` to a command. It then decides every "auto" in the command and in its workers.
+    """Add `--device` to a command. Its value replaces the device "auto" in the command and its workers.
 
     A command that declares its own `device` parameter keeps that declaration, and receives the value.
     """

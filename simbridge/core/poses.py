@@ -18,7 +18,7 @@ def compute_pose_delta(current: np.ndarray, target: np.ndarray) -> np.ndarray:
 
 
 def _to_rotation_vector(rotation: np.ndarray) -> np.ndarray:
-    """Take the matrix logarithm. SciPy costs a fifth of a control step, so it runs only near 180 degrees."""
+    """Convert a rotation matrix to a rotation vector. SciPy is slow, so it is used only near 180 degrees."""
     (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = rotation.tolist()
     axis = (zy - yz, xz - zx, yx - xy)
     twice_cosine = xx + yy + zz - 1

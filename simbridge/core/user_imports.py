@@ -14,7 +14,7 @@ from reconstruct.core.errors import InputError, unknown_name_error
 
 
 def import_user_object(kind: str, reference: str, is_candidate: Callable[[Any], bool]) -> Any:
-    """Import a "policy" or a "task". If the name is wrong, the error lists the module's candidates."""
+    """Import the policy or task that `reference` names. If it is missing, the error lists alternatives."""
     module_name, _, attribute = reference.rpartition(":")
     module = import_user_module(kind, module_name, reference)
     try:

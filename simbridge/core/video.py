@@ -22,7 +22,7 @@ FRAME_RATE_TOLERANCE_HZ = 0.001
 
 
 def round_frame_rate(fps: float) -> Fraction:
-    """Return the frame rate that OpenCV stores for `fps`, which has the fewest decimals within tolerance."""
+    """Round `fps` as OpenCV does: to the fewest decimals that keep it within `FRAME_RATE_TOLERANCE_HZ`."""
     rates = (Fraction(int(fps * scale + 0.5), scale) for scale in (1, 10, 100, 1000))
     return next(rate for rate in rates if abs(float(rate) - fps) <= FRAME_RATE_TOLERANCE_HZ)
 

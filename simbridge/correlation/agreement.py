@@ -25,7 +25,7 @@ MetricDraws = dict[str, np.ndarray]  # By the metric's name.
 
 
 class NoiseCeiling(NamedTuple):
-    """The median and 95% range of a metric, if the simulator were perfect but the trials as few as here."""
+    """The median and 95% range that a metric would have with a perfect simulator and these trial counts."""
 
     median: float
     low: float
@@ -33,7 +33,7 @@ class NoiseCeiling(NamedTuple):
 
 
 class DesignEffect(NamedTuple):
-    """The relative extra variance from errors that correlate across tasks, by their sign and magnitude."""
+    """The relative extra variance of signed and of absolute errors, due to correlation across tasks."""
 
     signed: float = 0.0
     magnitude: float = 0.0
@@ -143,7 +143,7 @@ def _average_metrics(tasks: Mapping[str, Agreement]) -> tuple[dict[str, float | 
 def _sample_true_metrics(
     groups: Sequence[Sequence[object]], populations: Sequence[Population], rng: np.random.Generator
 ) -> MetricDraws:
-    """Sample the metrics of new policies from the fitted populations, without any trial noise."""
+    """Sample the agreement metrics of new policies drawn from `populations`, without trial noise."""
     count = sum(map(len, groups))
     sets = int(np.clip(MAX_SAMPLED_POLICIES // count, 4, MAX_POLICY_SETS))
     parts = [
@@ -199,9 +199,9 @@ def _average_draws(draws: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _compute_interval(draws: np.ndarray, measured: float, name: str, effect: DesignEffect) -> Interval:
-    """Return the most central interval that holds both 95% of the draws and the measured value.
+    """Return the most central interval that contains 95% of the draws and the `measured` value.
 
-    Noise often puts that value in a tail. Stretching the central interval to it would hold up to 97.5%.
+    A `measured` value in a tail shifts the interval, since stretching it would cover up to 97.5%.
     """
     metric, draws = METRICS[name], draws[~np.isnan(draws)]
     if not draws.size:

@@ -74,7 +74,7 @@ class Population:
 
 @dataclass(frozen=True)
 class _SufficientStats:
-    """The likelihood's sufficient statistics, summed over each kind (policies with equal variances)."""
+    """The likelihood's sufficient statistics, summed over each group of policies with equal variances."""
 
     variances: np.ndarray  # (2, studies, tasks, kinds, 1)
     moments: np.ndarray  # (6, studies, tasks, 1, kinds): the sums of 1, x, y, xx, yy and xy.
@@ -166,7 +166,7 @@ def _run_mcmc(sums: _SufficientStats, rng: np.random.Generator, draws: int) -> n
 
 
 def _restart_outliers(fits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return the index from which each chain continues: its own, or a random good one if it fits poorly."""
+    """Return the chain that each chain restarts from: itself, or a random other if its fit is an outlier."""
     median, good = np.quantile(fits, (0.5, 0.9), axis=-1, keepdims=True)
     is_outlier = fits < median - 6 * (good - median) - 3
     picks = (rng.random(fits.shape) * (~is_outlier).sum(-1, keepdims=True)).astype(int)
@@ -175,7 +175,7 @@ def _restart_outliers(fits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _rate_to_angle(rate: Rate | None) -> tuple[float, float]:
-    """Return the mean and variance of the angle's normal approximation, which is wider at 0% and 100%."""
+    """Return a rate's arcsine-transformed value and its variance, which is doubled at 0% and 100%."""
     if rate is None:
         return ANGLE_PRIOR_MEAN, UNTRIED_VARIANCE
     angle = float(np.arcsin(np.sqrt(rate.value)))
@@ -192,7 +192,7 @@ def _propose_step(chains: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _decode_states(states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the states' two standard deviations, along the first axis, and their correlation."""
+    """Decode MCMC states into the sim and real standard deviations, stacked, and their correlation."""
     log_std, log_ratio, fisher_z = states
     stds = np.exp(np.array([log_std + log_ratio, log_std - log_ratio]).clip(-12, 3))
     return stds, np.tanh(fisher_z.clip(-8, 8))
@@ -212,7 +212,7 @@ def _invert_2x2(xx: np.ndarray, yy: np.ndarray, xy: np.ndarray) -> tuple[np.ndar
 def _compute_likelihood(
     states: np.ndarray, sums: _SufficientStats
 ) -> tuple[np.ndarray, tuple[np.ndarray, ...], tuple[np.ndarray, ...]]:
-    """Return the log likelihood and the means' posterior mean and covariance, as (studies, tasks, draws)."""
+    """Return each MCMC state's log likelihood, and the posterior mean and covariance of the mean angles."""
     xx, yy, xy = (part[:, :, None] for part in _make_covariance(*_decode_states(states)))
     a, b, c, determinants = _invert_2x2(xx + sums.variances[0], yy + sums.variances[1], xy)
     n, x, y, x_x, y_y, x_y = sums.moments
@@ -229,8 +229,8 @@ def _compute_likelihood(
 def _sample_means(centers: np.ndarray, covariances: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Sample each task's mean angles from their posterior, with shape (tasks, draws, 2).
 
-    The tasks' sim-to-real biases are partially pooled, with an unknown standard deviation. Otherwise they
-    would differ by their noise, and the pooled metrics would blame the simulator for it.
+    The tasks' sim-to-real biases are partially pooled, with an unknown standard deviation. Otherwise trial
+    noise would make them differ, and the pooled metrics would count that as simulator error.
     """
     xx, yy, xy = covariances
     x, noise = rng.standard_normal((2, *xx.shape))

@@ -66,10 +66,10 @@ def to_long_rows(rows: Sequence[Row], file: str) -> list[Row]:
 
 
 def fill_missing_names(tables: Sequence[Sequence[Row]], files: Sequence[str], warnings: list[str]) -> None:
-    """Name the task or the policy, in place, in the rows of tables that have no column for it.
+    """Fill in the task or the policy, in place, in the rows of tables that lack that column.
 
-    It is the name of the sheet or the file if another table has that name, and otherwise the only name
-    that the other tables have.
+    The sheet's or file's name is used if another table has such a task or policy. Otherwise, the only task or
+    policy of the other tables is used.
     """
     for column in ("task", "policy"):
         known = {row[column].casefold(): row[column] for rows in tables for row in rows if row[column]}
@@ -187,7 +187,7 @@ def _read_metric(row: Row) -> str:
 
 
 def _apply_metric(row: Row, file: str) -> Row | None:
-    """Move an unlabeled value to `progress` if a name says so. Return None for an unrelated metric."""
+    """Move a row's value to `progress` if its metric, file or sheet says so. None means another metric."""
     metric = _read_metric(row)
     name = resolve_alias(to_column_name(metric))
     if name not in PROGRESS_COLUMNS and not PROGRESS_WORD.search(metric or f"{Path(file).name} {row.sheet}"):
@@ -197,7 +197,7 @@ def _apply_metric(row: Row, file: str) -> Row | None:
 
 
 def _select_columns(row: Row, columns: Mapping[str, str], names: Mapping[str, str]) -> Row:
-    """Return a row with only `columns`, renamed to their keys, plus `names`. "n/a" cells become empty."""
+    """Return a row of `columns` (new name to old) plus the extra cells `names`, with "n/a" made empty."""
     cells = {name: row[column] for name, column in columns.items()}
     for name in NUMBER_COLUMNS:
         if name in cells and cells[name].lower() in BLANK_WORDS:

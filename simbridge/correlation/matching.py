@@ -41,7 +41,7 @@ KeyedRates = list[tuple[RateKey, Rate]]
 def load_rates(
     tables: Sequence[tuple[Table, str | None]], warnings: list[str]
 ) -> tuple[dict[RateKey, Rate], Measure]:
-    """Return the tables' rates and their measure. Each table comes with its domain: "sim", "real" or None.
+    """Return the tables' rates, and whether they measure success or progress. A table's domain may be None.
 
     Raises:
         InputError: A table cannot be read, or the tables have no result in common.
@@ -105,7 +105,7 @@ def _check_limits(tables: Sequence[Sequence[Row]], sides: Sequence[str | None]) 
 
 
 def _choose_measure(tables: Sequence[Sequence[Row]], sides: Sequence[str | None], headings: str) -> Measure:
-    """Choose success if both domains have it, and otherwise progress. The two are never compared."""
+    """Choose the measure to compare: success, unless one domain has only progress."""
     domains: dict[Measure, set[str]] = {"success": set(), "progress": set()}
     for rows, side in zip(tables, sides, strict=True):
         totals = find_total_labels(rows)
@@ -242,7 +242,7 @@ def keep_shared_setups(rates: Mapping[RateKey, Rate], warnings: list[str]) -> di
 def _find_two_names_of_one_scene(setups: Mapping[RateKey, set[TrialSetup]]) -> str | None:
     """Return both scene names, quoted, if the sim and real tables each name one scene and they differ.
 
-    A sheet that `eval` wrote has the name of its own scene's folder, so that name must match.
+    Return None for a score sheet from `eval`, whose scene name is exact and so cannot be an alias.
     """
     sim = {setup for key in setups if key.domain == "sim" for setup in setups[key]}
     real = {setup for key in setups if key.domain == "real" for setup in setups[key]}

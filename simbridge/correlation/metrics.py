@@ -43,7 +43,7 @@ def pairwise_agreement(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
 def mmrv(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
     """Return the mean maximum rank violation: mean_i max_j |R_i - R_j| * [(S_i > S_j) != (R_i > R_j)].
 
-    The worst j is the best real policy of those with less simulated success, or the worst of the others.
+    The maximum is at the highest R_j among policies with S_j < S_i, or at the lowest R_j among the rest.
     """
     # One sort of both rates in one number takes a fraction of the time of a sort by two keys.
     both = np.sort(_to_fixed_point(sim).astype(np.int64) << RATE_BITS | _to_fixed_point(real))
@@ -110,7 +110,7 @@ def _compute_ranks(rates: np.ndarray) -> np.ndarray:
 
 
 def _count_pairs(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """Count the pairs that are concordant minus discordant, that differ in `sim`, and in `real`."""
+    """Return three counts of policy pairs: concordant minus discordant, untied in sim, and untied in real."""
     count = sim.shape[-1]
     sim, real, counts = _to_fixed_point(sim), _to_fixed_point(real), np.zeros((3, *sim.shape[:-1]))
     for shift in range(

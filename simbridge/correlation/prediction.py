@@ -1,4 +1,4 @@
-"""Predict real success rates from simulated ones, cross-validate that, and plan the next real trials."""
+"""Predict real success rates from simulated ones, cross-validate the predictions, and plan real trials."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class CrossValidation:
-    """Mean absolute leave-one-out errors against the measured real rates, including those rates' noise."""
+    """The mean absolute errors of cross-validated predictions, against the noisy measured real rates."""
 
     error: float
     error_of_sim_rate: float  # From taking the simulated rate as it stands.

@@ -68,7 +68,7 @@ def estimate_with_ppi(
 
 
 def list_pairing_limits(tasks: Mapping[str, Mapping[str, tuple[Rate, Rate]]]) -> Iterator[str]:
-    """Explain where trials could not be paired, and where only their episode numbers pair them."""
+    """Yield warnings about sim and real trials that could not be paired, or only by episode number."""
     names = defaultdict(list)
     for task, pairs in tasks.items():
         for policy, (sim, real) in pairs.items():
@@ -105,7 +105,7 @@ def _get_episode(trial: TrialResult) -> str:
 def _pair_outcomes(
     sim: Sequence[TrialResult], real: Sequence[TrialResult]
 ) -> tuple[str, list[tuple[float, float]]]:
-    """Return the column that pairs the trials, and the outcomes of the pairs with the same initial state."""
+    """Return the column used for pairing, and the (sim, real) outcomes of trials with one initial state."""
     by, pairs = _match_trials(sim, real)
     return by, [(one.success, other.success) for one, other in pairs if _has_same_start(one, other)]
 

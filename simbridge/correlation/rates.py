@@ -44,7 +44,7 @@ MAX_TRIALS_ALIKE_BY_CHANCE = 8
 
 
 class TrialSetup(NamedTuple):
-    """What a result was measured on. A field is empty if unstated, and a summary may list several names."""
+    """The scene, objects and task version behind a result, each as a set of names (empty if unstated)."""
 
     scene: frozenset[str] = frozenset()
     target: frozenset[str] = frozenset()
@@ -134,7 +134,7 @@ class Rate:
 
     @property
     def successes(self) -> float:
-        """The number of successes, which is fractional only if the rate and the trial count do not fit."""
+        """The number of successes. It is fractional only if no whole count gives the stated rate."""
         assert self.trials is not None
         exact = self.value * self.trials
         return float(round(exact)) if abs(exact - round(exact)) <= RATE_TOLERANCE * self.trials else exact
@@ -143,7 +143,7 @@ class Rate:
 def read_rates(
     rows: Sequence[Row], side: str | None, measure: Measure, warnings: list[str]
 ) -> dict[RateKey, Rate]:
-    """Read one table's rates. `side` is "sim" or "real" if the user has said which the table holds."""
+    """Read one table's rates. `side` is the table's domain, "sim" or "real", if the user has stated it."""
     groups = _group_results(rows, side, measure, warnings)
     rates, summary_rows, renumbered, unweighted = {}, [], list[str](), []
     errors: Counter[RateKey] = Counter()
@@ -195,7 +195,7 @@ def read_value(row: Row, measure: Measure) -> tuple[float, int | None]:
 
 
 def merge_rates(key: RateKey, first: Rate, second: Rate) -> Rate:
-    """Pool different trials, or summaries of different setups. Raise `InputError` for a duplicate."""
+    """Pool two rates of one policy, task and domain. Raise `InputError` if they duplicate a result."""
     if first.outcomes and second.outcomes:
         tables = {rate.place.rpartition(",")[0] for rate in (first, second)}
         same_table = len(tables) == 1 and first.place != second.place
@@ -216,7 +216,7 @@ def merge_rates(key: RateKey, first: Rate, second: Rate) -> Rate:
 
 
 def pool_results(trials: Sequence[TrialResult], summaries: Sequence[SummaryResult], place: str) -> Rate:
-    """Return the rate over all trials, or the unweighted mean of the parts if one has no trial count."""
+    """Pool trials and summaries into one rate, weighted by trial counts, or equally if a count is missing."""
     parts = [(part.value, part.trials) for part in summaries]
     if trials:
         parts.append((sum(trial.success for trial in trials) / len(trials), len(trials)))
@@ -313,7 +313,7 @@ def _read_seed_and_number(row: Row) -> tuple[str, str]:
 
 
 def _check_repeated_trials(rows: Sequence[Row]) -> Iterator[str]:
-    """Refuse a duplicate trial, and yield the rows that only an extra column such as `day` tells apart."""
+    """Refuse a duplicate trial, and describe each pair of rows that differ only in a column like `day`."""
     known = {"", *NAMING_COLUMNS, *OUTCOME_COLUMNS}
     seen: dict[tuple[str, ...], dict[frozenset[tuple[str, str]], Row]] = defaultdict(dict)
     for row in rows:

@@ -21,7 +21,7 @@ RATE_AND_ERROR = re.compile(r"([0-9.,]+ ?%?) ?(?:±|\+/?-) ?[0-9.,]+ ?(%?)")
 
 
 def resolve_scales(rows: Sequence[Row], warnings: list[str]) -> list[Row]:
-    """Move each number to the column that says what it is, and add the % sign to percentages without one.
+    """Sort plain numbers into the columns for outcomes, counts and rates, and add any missing % signs.
 
     Ambiguous values are left as they are, to be refused when the row is read.
     """
@@ -61,7 +61,7 @@ def _simplify_cells(row: Row) -> Row:
 
 
 def _resolve_successes(rows: Sequence[Row], evidence: Sequence[Row]) -> None:
-    """Move counts and rates out of `success`, which then holds only outcomes, and complete the counts."""
+    """Move counts and rates from the `success` column to their own columns, and derive missing counts."""
     only_success = [
         row for row in evidence if row["success"] and not any(row[c] for c in RESULT_COLUMNS[:-1])
     ]
@@ -124,7 +124,7 @@ def _is_failed_trial(row: Row) -> bool:
 
 
 def _lists_trials(rows: Sequence[Row]) -> bool:
-    """Return whether the rows are single trials. A column such as `n` then holds their index or total."""
+    """Return whether each row is one trial. If so, a `trials` cell is a trial's index or the total."""
     groups = defaultdict(list)
     for row in rows:
         groups[row["policy"], row["task"], row["scene"], row["target"], row["destination"]].append(row)
@@ -140,7 +140,7 @@ def _lists_trials(rows: Sequence[Row]) -> bool:
 
 
 def _choose_column(rows: Sequence[Row]) -> str | None:
-    """Choose `successes` or `success_rate` for summary rows' numbers under `success`, or None if unclear."""
+    """Return which column the numbers under `success` belong in: `successes`, `success_rate` or None."""
     values = [row.read_number("success") for row in rows]
     if not values:
         return None

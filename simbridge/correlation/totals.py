@@ -41,7 +41,7 @@ def is_total_label(label: str) -> bool:
 
 
 def find_total_labels(rows: Sequence[Row]) -> dict[int, list[str]]:
-    """Return the columns whose label suggests a total or an average, by the index of each such row."""
+    """Map the index of each row that is labeled as a total or an average to the columns with that label."""
     columns_by_row = defaultdict(list)
     for column in LABEL_COLUMNS:
         labels = {row[column] for row in rows}
@@ -63,7 +63,7 @@ def find_total_labels(rows: Sequence[Row]) -> dict[int, list[str]]:
 
 
 def drop_totals(rows: Sequence[Row], read_value: ReadValue, warnings: list[str]) -> list[Row]:
-    """Return one table's rows without totals and averages. A total with no rows to sum up is kept."""
+    """Return a table's rows without totals and averages. A total is kept if the rows it sums are absent."""
     labeled = find_total_labels(rows)
     others = [row for index, row in enumerate(rows) if index not in labeled]
     indexes: dict[tuple[str, ...], dict[tuple[str, ...], list[Row]]] = {}
@@ -100,7 +100,7 @@ def _is_recorded_trial(row: Row) -> bool:
 
 
 def _is_average(row: Row, peers: Sequence[Row], read_value: ReadValue) -> bool:
-    """Return whether a row is the mean or median of `peers`, or is unreadable, like a count of 5.33."""
+    """Return whether a row's value is the mean or median of `peers`. An unreadable value counts as one."""
     try:
         value, _ = read_value(row)
     except InputError:

@@ -125,7 +125,7 @@ def collect(
 
 
 def describe_versions(env_spec: EnvSpec, policies: Mapping[str, Fingerprint]) -> dict[str, str]:
-    """Return digests of the scene's files, the task and the policies, so that no run mixes two versions.
+    """Return digests of the scene's files, the task and the policies, to detect changes on resuming.
 
     `policies` has the fingerprint of each policy by its role, such as "policy" or "teacher".
     """
@@ -170,7 +170,7 @@ def _record_episodes(
 
 
 def _warn_of_failure_causes(attempts: Attempts, horizon: float) -> Attempts:
-    """Pass the attempts on, and warn once each about clipped actions and a horizon that is too short."""
+    """Yield `attempts` unchanged. Warn once each about clipped actions and a horizon that is too short."""
     timeouts = 0
     has_warned_of_excess = has_warned_of_horizon = False
     for total, (attempt, episode) in enumerate(attempts, start=1):

@@ -175,7 +175,7 @@ def _locate_pack(pack: int) -> dict[str, int]:
 
 
 def compute_statistics(values: np.ndarray, feature: Feature) -> dict[str, Any]:
-    """Return statistics of (T, *shape) values per vector entry, coordinate or color channel, or per map."""
+    """Return statistics of (T, *shape) values over each entry of the last axis, or over a whole depth map."""
     is_map = len(feature.shape) == 2 and feature.shape[1] > MAX_POINT_COORDINATES
     rows = values.reshape(-1, 1 if is_map else feature.shape[-1])
     if len(feature.shape) > 1 and len(rows) > MAX_STATISTIC_SAMPLES:
@@ -187,7 +187,7 @@ def compute_statistics(values: np.ndarray, feature: Feature) -> dict[str, Any]:
 
 
 def _summarize_columns(rows: np.ndarray) -> np.ndarray:
-    """Return a (statistic, column) array over the finite values. Depth may mark holes with NaN or inf."""
+    """Return a (statistics, columns) array of each column's statistics, ignoring NaN and infinity."""
     if np.isfinite(rows).all():
         quantiles = np.quantile(rows, list(QUANTILES.values()), axis=0)
         return np.vstack([rows.min(axis=0), rows.max(axis=0), rows.mean(axis=0), rows.std(axis=0), quantiles])

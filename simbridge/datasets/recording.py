@@ -1,4 +1,4 @@
-"""Record one demonstration in a rollout worker. Images are rendered afterwards, and only if it is kept."""
+"""Record one demonstration in a rollout worker. Images are rendered afterwards, for kept episodes only."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -76,7 +76,7 @@ def record_episode(
 
 
 def _sample_action_noise(env: Simulation, seed: int, noise: float) -> Iterator[np.ndarray | float]:
-    """Yield a piecewise constant offset for each action, from random end-effector displacements."""
+    """Yield the noise to add to each action: a random end-effector displacement, resampled at intervals."""
     rng = np.random.default_rng([seed, 2])
     world, target = env.world, env.context.target
     while True:

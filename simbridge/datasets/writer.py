@@ -171,7 +171,7 @@ class DatasetWriter:
 
 
 def _lock_dataset(folder: Path) -> int:
-    """Lock the folder without a lock file, so that nothing is written into a folder that is refused."""
+    """Create and lock a data set's folder, without writing a lock file. Return the lock's descriptor."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a new or empty folder for the data set.")
     try:

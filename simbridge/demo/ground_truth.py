@@ -35,7 +35,7 @@ class GroundTruthComparison:
     height_error: float  # The distance of the table top's center from z = 0, in meters.
 
     def found_name(self, true_name: str) -> str | None:
-        """Return the name that the build gave to a true object, or None if it missed it."""
+        """Return the build's name for a ground-truth object, or None if the build missed the object."""
         return next((m.found.name for m in self.matches if m.true.name == true_name and m.found), None)
 
 

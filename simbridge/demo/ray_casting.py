@@ -25,7 +25,7 @@ GAMMA = 2.2
 
 @dataclass(frozen=True, eq=False)
 class TexturedSurface:
-    """A grid of points with a texture stretched over it. From outside, rows run down and columns right."""
+    """A textured grid of 3D points. Seen from outside, row indices run down and column indices right."""
 
     grid: np.ndarray  # (R, C, 3)
     texture: np.ndarray  # (H, W, 3) sRGB in [0, 1]

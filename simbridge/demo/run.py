@@ -88,7 +88,7 @@ DEFAULT_DEMO_CONFIG = DemoConfig(frames=40, image_size=(640, 480), quality="draf
 
 
 def run_demo(folder: Path, config: DemoConfig) -> Results:
-    """Run the demo in an empty folder. `build` and `eval` can later replace the scene and the evaluation."""
+    """Run the demo in an empty folder, and return the results of its evaluation."""
     logger.info("Step 1 of 3: generate a scan of a table")
     tabletop = make_tabletop()
     write_scan(tabletop, folder / SCAN_FOLDER, config.frames, *config.image_size)

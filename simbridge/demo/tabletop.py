@@ -83,14 +83,14 @@ def write_scan(
 
 
 def make_ray_caster(tabletop: Tabletop, rng: np.random.Generator | None = None) -> RayCaster:
-    """Return a ray caster of the scene. The table's and the room's textures do not depend on the objects."""
+    """Return a ray caster for the tabletop. The table and the room look the same for any objects."""
     rng = rng or np.random.default_rng([tabletop.seed, 1])
     furniture = make_table(rng) + [surface for entry in tabletop.objects for surface in entry.surfaces]
     return RayCaster(furniture, make_room(rng), rng)
 
 
 def compute_orbit_pose(share: float) -> np.ndarray:
-    """Return `table_from_camera` at the fraction `share` of a path that circles once at each elevation."""
+    """Return `table_from_camera` at the fraction `share` of the scan, which orbits once per elevation."""
     turns = share * len(ELEVATIONS_DEGREES)
     azimuth, elevation = 2 * np.pi * turns - np.pi / 2, np.radians(ELEVATIONS_DEGREES[int(turns)])
     target = np.array([0.0, 0.0, 0.03])

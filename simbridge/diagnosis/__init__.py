@@ -1,1 +1,1 @@
-"""Diagnose the sim-to-real gap: which sources a policy is sensitive to, and which one a real log shows."""
+"""Diagnose the sim-to-real gap: the error sources that hurt a policy, and the one behind a real log."""

@@ -60,7 +60,7 @@ class _Hypothesis:
 
 
 def list_missing_samples(sensitivity: Sensitivity) -> list[str]:
-    """Name the samples that lost too many episodes to infrastructure faults for a fair verdict."""
+    """Name the baseline or gap sources that lost too many episodes to infrastructure faults to be judged."""
     ranked = Counter(fault.source for fault in sensitivity.faults)
     lost = Counter(response.source for response in sensitivity.unranked if response.name != response.source)
     undersampled = [f"the faults of {source}" for source, count in lost.items() if count > ranked[source]]
@@ -68,7 +68,7 @@ def list_missing_samples(sensitivity: Sensitivity) -> list[str]:
 
 
 def attribute_gap(log: RealLog, sensitivity: Sensitivity, as_logged: Mapping[str, Sample]) -> Verdict:
-    """Find the likeliest source. `as_logged` holds, by source, episodes run with the logged parameters."""
+    """Find the likeliest gap source. `as_logged` has each source's episodes with the log's parameters."""
     baseline = _compute_signature(sensitivity.baseline)
     hypotheses = _list_hypotheses(baseline, sensitivity, as_logged)
     links = {condition.name: _test_condition(condition, log.successes) for condition in log.conditions}
@@ -104,7 +104,7 @@ def attribute_gap(log: RealLog, sensitivity: Sensitivity, as_logged: Mapping[str
 
 
 def _compute_signature(sample: Sample) -> _Signature:
-    """Summarize a sample's outcomes and measurements. A policy error counts as a failure of unknown kind."""
+    """Summarize episodes as outcome shares and measurement statistics. Policy errors count as failures."""
     complete = [episode for episode in sample.episodes if episode.is_complete]
     kinds = Counter(episode.physical_failure for episode in complete)
     failures = [kinds[name] + len(sample.errors) / len(PHYSICAL_FAILURES) for name in PHYSICAL_FAILURES]
@@ -115,7 +115,7 @@ def _compute_signature(sample: Sample) -> _Signature:
 
 
 def _interpolate(one: _Signature, other: _Signature, share: float) -> _Signature:
-    """Interpolate linearly between two signatures. A measurement that only one has is used as it is."""
+    """Interpolate linearly between two `_Signature`s. A value that is NaN in one is taken from the other."""
     pairs = zip(vars(one).values(), vars(other).values(), strict=True)
     return _Signature(*(np.where(np.isnan(a + b), np.fmax(a, b), a + share * (b - a)) for a, b in pairs))
 

@@ -136,7 +136,7 @@ def diagnose(analyzer: SensitivityAnalyzer, title: str, log: RealLog | None) -> 
 
 
 def _run_logged_conditions(analyzer: SensitivityAnalyzer, log: RealLog) -> dict[str, Sample]:
-    """Run episodes with the log's parameter values, for each source whose values differ from the scene's."""
+    """Simulate each gap source's logged parameters, unless all are nominal. Return samples by source."""
     tried, ranges = {}, analyzer.ranges.by_key
     for source in GAP_SOURCES:
         prefix = f"{source}."

@@ -63,7 +63,7 @@ class Fault:
 def sample_widened_ranges(
     ranges: Ranges, source: str, times: float, rng: np.random.Generator
 ) -> ParameterValues:
-    """Sample one source's parameters from ranges that are widened `times` about the scene's values."""
+    """Sample one gap source's parameters from ranges widened by the factor `times` about nominal."""
 
     def widen(key: str, original: Range) -> Range:
         nominal, *ends = original

@@ -109,7 +109,7 @@ def read_real_log(
     scene: str | None = None,
     env_spec: EnvSpec | None = None,
 ) -> RealLog:
-    """Read the real trials of one policy, task and scene, and of the target and destination of `env_spec`."""
+    """Read a log's real trials of one policy, task and scene, with the objects that `env_spec` names."""
     notes: list[str] = []
     try:
         rows = _select_trials(table, {"scene": scene, "task": task, "policy": policy}, env_spec, notes)
@@ -195,7 +195,7 @@ def _drop_rows(rows: Sequence[Row], unwanted: Sequence[bool], reason: str, notes
 
 
 def _select_by_name(rows: list[Row], column: str, name: str | None, notes: list[str]) -> list[Row]:
-    """Keep the rows whose `column` is `name`. A log with a single other name is assumed to mean the same."""
+    """Keep the rows whose `column` is `name`. If all rows have one other name, it is taken as an alias."""
     names = {row[column].casefold(): row[column] for row in rows if row[column]}
     listed = join_first(map(repr, names.values()))
     if name is not None and name.casefold() in names and len(names) > 1:

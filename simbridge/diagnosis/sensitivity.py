@@ -1,4 +1,4 @@
-"""One-at-a-time sensitivity analysis: vary each source of the gap, and each fault, on the same episodes."""
+"""One-at-a-time sensitivity analysis: rerun the same episodes under each gap source and injected fault."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -42,7 +42,7 @@ class Sample:
 
     @property
     def is_usable(self) -> bool:
-        """Whether at least half of the episodes ran. If fewer did, those may be only the easy ones."""
+        """Whether at least half of the episodes ran. Fewer may be biased toward the easy ones."""
         return len(self.episodes) >= max(len(self.faults), 1)
 
     @property
@@ -74,7 +74,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Response:
-    """A policy's results under a source or fault. The mild form is run only if the severe one did harm."""
+    """A policy's results under a gap source or fault, in a severe size and, if that did harm, a mild one."""
 
     name: str
     source: str

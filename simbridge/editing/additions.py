@@ -126,7 +126,7 @@ def _import_urdf(draft: Draft, addition: Addition, tree: Urdf) -> SceneObject:
 
 
 def _import_from_scene(draft: Draft, addition: Addition, scene: Path, source: Path) -> SceneObject:
-    """Copy an object from another scene. The default is the first, which is the largest one scanned."""
+    """Copy an object from another scene: the named one, or by default the largest scanned one."""
     entries = {entry.name: entry for entry in read_manifest(scene).objects}
     if not entries:
         raise InputError(f"{source} shows no movable object. Scan it from all sides, alone on a table.")

@@ -125,7 +125,7 @@ def _apply_corrections(draft: Draft, corrections: Corrections, file: Path) -> No
 
 
 def _apply_reshapings(draft: Draft, steps: list[Merge | Split | Extract]) -> None:
-    """Apply the new merges, splits and extractions. One that needs an extracted object waits for it."""
+    """Apply new merges, splits and extractions. Steps that use an object yet to be extracted run last."""
     pending = {step.model_dump_json(): step for step in steps}
     pending = {text: step for text, step in pending.items() if text not in draft.manifest.edits.reshaped}
     awaited = {step.name for step in pending.values() if isinstance(step, Extract)} - set(draft.entries)

@@ -76,7 +76,7 @@ class Draft:
         self.manifest = self.manifest.model_copy(update=fields)
 
     def put(self, entry: SceneObject, replacing: str | None = None, fixed: bool | None = None) -> None:
-        """Store an entry in place of the one named `replacing`, or of the one with the same name, if any."""
+        """Store an object or fixture, in place of any named `replacing` (by default, its own name)."""
         old = replacing or entry.name
         if fixed is None:
             fixed = self.is_fixed(old)
@@ -116,7 +116,7 @@ class Draft:
         self.add_warnings(*warnings)
 
     def rename_in_warnings(self, old: str, new: str) -> None:
-        """Give the warnings about an object its new name, as their subject and in their text."""
+        """Replace an object's old name with its new one in the subject and the text of its warnings."""
         name = re.compile(rf"(?<!\S){re.escape(old)}(?![\w-])")
         warnings = self.warnings.copy()
         for index, warning in enumerate(warnings):
@@ -146,7 +146,7 @@ def find_object_folder(folder: Path, entry: SceneObject) -> Path:
 
 @contextmanager
 def revise_scene(scene: Path, out: Path | None = None) -> Iterator[Draft]:
-    """Yield a draft of `scene`. On success it is finalized, and replaces `scene` or becomes `out`."""
+    """Yield an editable copy of `scene`. On success, it replaces `scene` or is written to `out`."""
     scene = scene.expanduser().resolve()
     read_manifest(scene)  # Refuse a folder that is not a scene before locking it.
     if out is None:

@@ -78,7 +78,7 @@ def to_measured_values(given: ContactValues) -> dict[str, Any]:
 
 
 def apply_pose_change(pose: np.ndarray, given: PoseChange, above_underside: float = 0.0) -> np.ndarray:
-    """Return a pose with the given yaw and position. The position is the underside's, and z defaults to 0."""
+    """Return `pose` with the yaw and position in `given`, which locates the underside (z defaults to 0)."""
     yaw = 0.0 if given.yaw_degrees is None else np.radians(given.yaw_degrees) - compute_heading(pose[:3, 0])
     position = pose[:3, 3]
     if given.position is not None:

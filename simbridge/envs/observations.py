@@ -43,7 +43,7 @@ class Observer:
             self.spaces[f"segmentation_{camera.name}"] = Box(0, len(world.entities) - 1, shape, np.int32)
 
     def check_names(self, names: Sequence[str]) -> tuple[str, ...]:
-        """Validate observation names, and return them after the proprioception that is always included."""
+        """Validate observation names, and return them with the proprioception names prepended."""
         for name in names:
             if name not in self.spaces:
                 raise unknown_name_error("observation", name, self.spaces)

@@ -49,7 +49,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
     """An environment, built from its config.
 
     Args:
-        config: What defines the environment.
+        config: The scene folder, task and settings.
         scene: The scene, if it is loaded already. Otherwise it is loaded when a camera is first rendered.
     """
 
@@ -91,7 +91,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         return {index: entities[index].name for index in np.unique(entities.instance_ids()).tolist()}
 
     def set_interface(self, interface: PolicyInterface) -> None:
-        """Change the observations and the action space. It ends any episode."""
+        """Change the observations and the action space. This ends the current episode."""
         self.observer = Observer(self.world, interface.image_size)
         self.observations = self.observer.check_names(interface.observations)
         self.interface = replace(interface, observations=self.observations)
@@ -115,7 +115,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
 
     @property
     def timed_out_in_progress(self) -> bool:
-        """Whether the horizon ended this episode while it was still getting closer to success."""
+        """Whether the episode hit its time limit while the policy was still making progress."""
         if not self._truncated:
             return False
         earlier = self._progress_history[: 1 + 2 * self._steps // 3]
@@ -132,7 +132,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         """Begin an episode, and return its first observation and info.
 
         Args:
-            seed: Determines all that is sampled.
+            seed: Determines the initial state and the domain randomization.
             options: `joint_positions` gives the arm's angles, `object_poses` maps object names to 4x4 poses
                 in the scene frame, and `conditions` overrides randomization ranges for this episode.
 
@@ -154,7 +154,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         return self.observe(self.observations), self._make_info()
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        """Run one action, or a chunk of shape (horizon, action_dim) until it or the episode ends."""
+        """Run one action, or a (horizon, action_dim) chunk of actions, stopping early if the episode ends."""
         chunk = self.check_action("The action", action)
         if not self._has_warned_of_excess and (excess := self.actions.explain_excess(chunk)):
             self._has_warned_of_excess = True

@@ -28,7 +28,7 @@ MAX_ENVIRONMENTS = 16_384
 
 
 class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
-    """`num_envs` copies of `model`, which renders their cameras. `pool` runs their physics."""
+    """A vector of `num_envs` copies of the environment `model`. `pool` runs physics, and `model` renders."""
 
     def __init__(
         self, model: SceneEnv, num_envs: int, pool: WorkerPool[EnvWorker], *, tensors: bool = False
@@ -50,7 +50,7 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
     ) -> tuple[Batch, dict[str, Any]]:
         """Reset all environments, or those in `options["reset_mask"]`, with `seed + i` or `seed[i]`.
 
-        The other options are those of a single environment, and apply to all. For one value each, give
+        The other options are those of a single environment, and apply to all. To vary them, give
         `joint_positions` a row for each environment, and `conditions` or `object_poses` a list of dicts.
         """
         options = copy_reset_options(options)
@@ -116,7 +116,7 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
         return seeds
 
     def _split_options(self, options: dict[str, Any]) -> list[dict[str, Any]]:
-        """Return each environment's options. They are checked here, since an error in a worker closes all."""
+        """Split reset options by environment, and validate them, since a worker's error closes them all."""
         per_env: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         for name, given in options.items():
             if name == "joint_positions":
@@ -142,7 +142,7 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
 
     @contextmanager
     def _close_on_error(self) -> Iterator[None]:
-        """Close the environments on any error or interruption, since it leaves them out of step."""
+        """Close the environments on any error or interruption, since only some of them may have stepped."""
         if self.closed:
             raise ClosedEnvironmentError("The vector environment is closed. Make another.")
         try:

@@ -59,7 +59,7 @@ def evaluate(
         target: The object to manipulate. By default the task chooses.
         destination: The object to put the target into or onto, for tasks that take one.
         randomize: Whether to apply domain randomization, or the ranges for it.
-        seed: Determines the episodes, whatever the policies and the number of workers.
+        seed: Determines the initial states, which do not depend on the policies or the workers.
         workers: The number of processes. The default is one, or as many as fit on a Ray cluster.
         ray: Run the workers on a Ray cluster.
         timeout: Seconds to wait for an action. A late or invalid action, or an error, fails the episode.
@@ -102,7 +102,7 @@ def evaluate_into(
     real_starts: int,
     on_refusal: RefusalHandler = raise_refusal,
 ) -> tuple[Results, bool]:
-    """Run an evaluation and write it to `out`. Return the results, and whether `out` now shows them.
+    """Run an evaluation into the folder `out`. Return the results, and whether `out` now holds them.
 
     The folder is left unchanged if it already shows these episodes, or if no new episode completes. The
     journal beside it is kept, so that an interrupted run can resume.
@@ -139,7 +139,7 @@ def evaluate_into(
 
 
 def _commit(output: AtomicOutput, made_from: dict[str, Any]) -> None:
-    """Publish the results, and keep the earlier ones too if a policy or task is newly missing episodes."""
+    """Replace the output folder. Keep a copy of the earlier results if the new ones lack more episodes."""
     earlier, copy = output.read_previous_receipt(), None
     if earlier is not None and set(made_from["gaps"]) - set(earlier.made_from.get("gaps", ())):
         names = (f"earlier-{number}" for number in count(1))

@@ -90,7 +90,7 @@ class EvaluationConfig:
         return tasks
 
     def name_scenes(self) -> dict[str, SceneLike]:
-        """Return the scenes by their folders' names, or by as much of their paths as tells them apart."""
+        """Return the scenes by name: the folder's name, or a relative path if two folders share a name."""
         folders = [s.folder if isinstance(s, Scene) else resolve_scene_folder(s) for s in self.scenes]
         if not folders:
             raise InputError("There is no scene to evaluate in. Give at least one scene folder.")
@@ -176,7 +176,7 @@ class Evaluator:
         self._warned: set[tuple[str, str]] = set()
 
     def list_trials(self) -> list[Trial]:
-        """Return the configured trials. Policies alternate, so that a faulty one shows at once."""
+        """Return the configured trials. Policies are interleaved, so that a faulty one is noticed early."""
         with report_if_slow("Seeding episodes"):
             base_seed = int(self._config.seed)
             seeds = [derive_episode_seed(base_seed, n) for n in range(int(self._config.episodes))]
@@ -228,7 +228,7 @@ class Evaluator:
         self._resources.close()
 
     def unpin_env_specs(self) -> dict[SceneTask, EnvSpec]:
-        """Return the environments with the user's scene folders, for use after `close`."""
+        """Return the environment specs with the user's scene folders in place of the temporary copies."""
         folders = {key: self._snapshots[key.scene].original for key in self.settings}
         return {
             scene_task: replace(spec, config=replace(spec.config, folder=folders[scene_task]))
@@ -333,7 +333,7 @@ class Evaluator:
         yield from (make_aborted_episode(trial, InfrastructureError("skipped", reason)) for trial in skipped)
 
     def _explain_death(self, death: WorkerDiedError) -> EpisodeError:
-        """Convert a worker's death to an episode error. The pool has already retried any external kill."""
+        """Convert a worker's death to an episode error: a lost node, a timeout or a policy crash."""
         if death.code is None:
             return InfrastructureError("node_lost", f"Its process {death.description}.")
         if death.code == -signal.SIGALRM:

@@ -65,7 +65,7 @@ class Grade:
 def grade_scene(
     folder: Path, manifest: Manifest, kind: type[Task] | None = None, target: int | None = None
 ) -> Grade:
-    """Grade a scene or, given `kind`, a task in it. For a task, only the target object's scan is rated."""
+    """Grade a scene, or the task `kind` in it. For a task, only the target's scan coverage is graded."""
     manifest, subject = place_robot_and_cameras(folder, manifest), "scene"
     with closing(World(folder, manifest)) as world:
         entries, reach = manifest.objects, [_check_reach(world)]

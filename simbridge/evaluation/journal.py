@@ -127,7 +127,7 @@ class Journal:
         return self._assume_unchanged or self._is_verifiable(trial)
 
     def _discard_unverified(self, path: Path, policy: str) -> None:
-        """Delete the earlier episodes of a policy whose behavior has changed, so that no run mixes both."""
+        """Delete a changed policy's episodes from earlier runs, unless a fingerprint can verify them."""
 
         def is_current(entry: Mapping[str, Any]) -> bool:
             return entry.get("policy") != policy or entry["is_verifiable"] or entry["key"] in self._played

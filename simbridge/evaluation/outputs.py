@@ -23,7 +23,7 @@ MAX_NAME_LENGTH = 60
 def write_outputs(
     results: Results, folder: Path, videos: int = 1, real_starts: int = 0
 ) -> dict[Path, Episode]:
-    """Write all files, with up to `videos` videos per policy, scene and task. Return the episodes filmed."""
+    """Write all files, with up to `videos` videos per policy, scene and task. Return their episodes."""
     with report_if_slow("Writing tables"):
         for name, rows in (("episodes.csv", results.episode_rows()), ("results.csv", results.rows())):
             write_csv(folder / name, [row | {"format_version": FORMAT_VERSION} for row in rows])
@@ -58,7 +58,7 @@ def write_outputs(
 
 
 def _make_prefixes(scene_tasks: Sequence[SceneTask]) -> dict[SceneTask, str]:
-    """Return a unique file name prefix for each scene and task, naming only whichever of the two varies."""
+    """Return a unique file name prefix for each (scene, task), omitting a name that all of them share."""
     differing = [index for index, names in enumerate(zip(*scene_tasks, strict=True)) if len(set(names)) > 1]
     prefixes: dict[SceneTask, str] = {}
     for scene_task in scene_tasks:
@@ -123,7 +123,7 @@ def _make_replay(episode: Episode, spec: EnvSpec) -> Replay:
 
 
 def _choose_for_video(episodes: Sequence[Episode], count: int) -> Iterator[Episode]:
-    """Yield `count` episodes per policy: its first, its first with the opposite outcome, then the rest."""
+    """Yield `count` episodes per policy: the first, the next with the opposite outcome, then the rest."""
 
     def group(episode: Episode) -> tuple[SceneTask, str]:
         return episode.trial.scene_task, episode.trial.policy

@@ -35,7 +35,7 @@ OTHERS_OPACITY, TARGET_OPACITY = 110, 170
 
 
 def write_sheet(results: Results, folder: Path, starts: int, names: dict[SceneTask, str]) -> None:
-    """Write the sheet and overlays for each scene and task's first `starts` episodes, prefixed by `names`."""
+    """Write the real-trial score sheet and overlays for the first `starts` episodes per scene and task."""
     (folder / SHEET_FOLDER_NAME).mkdir()
     policies = list(dict.fromkeys(episode.trial.policy for episode in results.episodes))
     rows, shown = [], []
@@ -66,7 +66,7 @@ def write_sheet(results: Results, folder: Path, starts: int, names: dict[SceneTa
 
 
 def keep_filled_sheets(output: AtomicOutput) -> None:
-    """Keep the real-trial sheets that the user filled in. One whose trials changed is renamed to `.kept`."""
+    """Preserve score sheets that the user filled in. If the trials changed, rename the sheet to `.kept`."""
     if (receipt := output.read_previous_receipt()) is None:
         return
     for name in (name for name in SHEET_PATHS if (output.out / name).exists()):
@@ -93,7 +93,7 @@ def _read_sheet(path: Path) -> list[Row] | None:
 
 
 def _has_same_trials(old: list[Row], new: list[Row]) -> bool:
-    """Compare the `IDENTITY_COLUMNS` that the old sheet has. An earlier release wrote fewer."""
+    """Return whether two sheets list the same trials, by the `IDENTITY_COLUMNS` that the old one has."""
     columns = [column for column in IDENTITY_COLUMNS if any(column in row.cells for row in old)]
 
     def identify(rows: list[Row]) -> set[tuple[str, ...]]:

@@ -254,7 +254,7 @@ def summarize_errors(errors: Iterable[tuple[str, EpisodeError]]) -> list[str]:
 
 
 def explain_scores(episodes: Sequence[Episode]) -> Iterator[str]:
-    """Yield the causes of low scores that are not a lack of skill: units, the horizon, and shortcuts."""
+    """Yield sentences on causes of low scores: actions out of bounds, time limits and forbidden shortcuts."""
     groups = defaultdict(list)
     for episode in episodes:
         if episode.is_counted:

@@ -135,7 +135,7 @@ def _add_visual(element: Element, assets: Element, visual: TexturedMesh, name: s
 
 
 def _read_finger_frictions(model: RobotModel) -> FingerFrictions:
-    """Return the frictions of the fingers' pads in our simulator, or of the arm if it has no gripper."""
+    """Return the sliding and torsional friction of the fingers in PyBullet, or of an arm without any."""
     names = [name for side in model.gripper.fingers for name in side] or list(model.tree.links)
 
     def read_largest(tag: str, default: float) -> float:
@@ -156,7 +156,7 @@ def _add_colliders(
     pieces: Sequence[np.ndarray],
     finger: FingerFrictions,
 ) -> list[Collider]:
-    """Add a geom per convex piece, with the friction against fingers. Explicit pairs set other contacts."""
+    """Add a geom per convex piece, and return the colliders. A geom's friction is that against fingers."""
     grip = body.grip_friction
     friction = _to_text([grip * finger.sliding, grip * finger.torsional_m, ROLLING_FRICTION_M])
     colliders = []
@@ -173,7 +173,7 @@ def _add_colliders(
 
 
 def _add_friction_pairs(contacts: Element, colliders: Sequence[Collider]) -> None:
-    """Give contacts within the scene the product of the two frictions, where MuJoCo would use the larger.
+    """Add contact pairs that multiply the two frictions as PyBullet does. MuJoCo would use the larger.
 
     If there are too many pairs, those with a support come first, and then those that are nearest.
     """

@@ -31,7 +31,7 @@ SEED_FIELDS = [*((axis, "<f4") for axis in "xyz"), *((channel, "u1") for channel
 
 
 def write_nerfstudio(scan: Scan, folder: Path) -> Scan:
-    """Write the scan's color frames into an empty folder, and return them as a registered, posed scan."""
+    """Write a scan in nerfstudio's format to an empty folder. Return the scan, registered and with poses."""
     check_buildable(scan)
     depth = measure_depth_stats(scan).median
     scan = ensure_poses(register_color(scan, depth).scan, depth)
@@ -59,7 +59,7 @@ def write_nerfstudio(scan: Scan, folder: Path) -> Scan:
 
 
 def _write_frame(frame: Frame, folder: Path, name: str) -> dict[str, Any]:
-    """Write a frame and return its record. Depth is resampled to the color camera at its own resolution."""
+    """Write a frame's color and depth images, and return its entry for `transforms.json`."""
     assert frame.color is not None and frame.world_from_camera is not None
     (fx, _, cx), (_, fy, cy), _ = frame.color_intrinsics.tolist()
     height, width = frame.color.shape[:2]

@@ -208,7 +208,7 @@ def _add_joint_friction(prim: Any, joint: Joint) -> None:
 
 
 def _add_articulations(stage: Any, bodies: list[ExportBody], paths: dict[ExportBody, str]) -> None:
-    """Mark the root of each object with joints: its base, or the joint that fastens the base to the world."""
+    """Mark each jointed object's articulation root: its base, or the joint that anchors the base."""
     parents = {body.parent for body in bodies}
     for base in (body for body in bodies if body.parent is None and body in parents):
         root = stage.GetPrimAtPath(f"{paths[base]}/joint" if base.anchored else paths[base])

@@ -33,7 +33,7 @@ class FileBundle:
 
 
 def bundle_user_code() -> list[FileBundle]:
-    """Bundle the user's code: the modules and imported packages in each folder outside the installation."""
+    """Return file bundles of the user's Python code, one per import folder outside the installation."""
     installed = (sys.prefix, sys.base_prefix, site.getusersitepackages(), *site.getsitepackages())
     packages: dict[Path, set[Path]] = defaultdict(set)
     for name, module in list(sys.modules.items()):

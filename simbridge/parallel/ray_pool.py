@@ -53,7 +53,7 @@ class ActorRequest(NamedTuple):
 def plan_actors(
     nodes: Mapping[str, Mapping[str, float]], workers: int | None, resources: WorkerResources, device: str
 ) -> list[ActorRequest]:
-    """Spread the workers over the nodes. Those that do not fit wait for the cluster to grow."""
+    """Return a Ray resource request per worker, spread over the nodes. Extra workers wait for new nodes."""
     by_node = []
     for node, capacity in nodes.items():
         cores = int(capacity.get("CPU", 0))
@@ -184,7 +184,7 @@ class RayPool(Generic[W]):
 
 
 def _connect() -> bool:
-    """Connect to the cluster unless this process already has, and return whether it did so now."""
+    """Connect to the Ray cluster. Return False if this process was already connected."""
     if ray.is_initialized():
         return False
     address = os.environ.get("RAY_ADDRESS") or "auto"
@@ -267,7 +267,7 @@ def _run_pickled(pickled: bytes, worker: Any) -> bytes:
 
 
 def _open_staging(staging: Path) -> int:
-    """Create the folder, and return a descriptor that marks it as in use until it is closed."""
+    """Create the staging folder, and return a file descriptor that holds a shared lock on it."""
     while True:
         staging.mkdir(mode=0o700, exist_ok=True)
         with suppress(FileNotFoundError):

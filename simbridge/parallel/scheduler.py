@@ -31,7 +31,7 @@ class WorkerSetup(Generic[W]):
 
 @dataclass(frozen=True, eq=False)
 class JobGroup(Generic[W, Key]):
-    """Jobs that need the same setups. Each is a key and a call, and is drawn only when a worker is idle."""
+    """Jobs that need the same worker setups. `jobs` lazily yields a key and a call for each."""
 
     setups: tuple[WorkerSetup[W], ...]
     jobs: Iterator[tuple[Key, Callable[[W], object]]]
@@ -79,7 +79,7 @@ class Scheduler(Generic[W]):
     def _choose_job(
         self, index: int, waiting: list[JobGroup[W, Key]], running: dict[int, _Job]
     ) -> _Job | None:
-        """Take a job from a group that the worker is set up for, or else the group with fewest workers."""
+        """Take a job from a group that this worker is set up for, or else the group with fewest workers."""
         worker_counts = Counter(job.group for job in running.values())
         setups = self._setups.get(index)
         while waiting:

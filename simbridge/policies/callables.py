@@ -17,7 +17,7 @@ from simbridge.policies.scripted import ExpertPolicy, ScriptedExpert
 
 
 def _load_object(policy: Any, name: str) -> Policy:
-    """Validate a Python object. A class, or a function without parameters, is called to make the policy."""
+    """Wrap a Python object as a `Policy`. A class or a function without parameters is called first."""
     if callable(policy) and _is_factory(policy):
         try:
             policy = policy()

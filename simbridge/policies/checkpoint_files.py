@@ -56,7 +56,7 @@ def make_checkpoint_loader(
 
 
 def find_checkpoint(source: str) -> Path | None:
-    """Return the file that `source` names, unless there is none or it is Python code."""
+    """Return the file that `source` names, or None if it does not exist or is a `.py` file."""
     path, _ = _split_options(source)
     return path if path.is_file() and path.suffix != ".py" else None
 

@@ -76,7 +76,7 @@ class ServerAddress:
 def withhold_default_key(policies: Mapping[str, Source]) -> dict[str, Source | str]:
     """Keep `OPENPI_API_KEY` from reaching the wrong server when a run has policies on several.
 
-    Return the policies by name, with an empty `api_key_env` added to each such address that has none.
+    Return the policies by name, with an empty `api_key_env` added to each address without a key option.
     """
     parsed = {name: ServerAddress.parse(source) for name, source in policies.items()}
     addresses = {name: address for name, address in parsed.items() if address}
@@ -96,7 +96,7 @@ def withhold_default_key(policies: Mapping[str, Source]) -> dict[str, Source | s
 
 
 def name_policies(policies: Policies) -> dict[str, PolicyLike]:
-    """Key one policy, a list of policies or a dict of them by the names that they have in the results."""
+    """Return a dict of policies by their names in the results, given one policy, a list or a dict."""
     if isinstance(policies, Mapping):
         pairs = [(_hide_credentials(str(name).strip()), policy) for name, policy in policies.items()]
     elif isinstance(policies, str) or callable(policies) or not isinstance(policies, Iterable):
@@ -109,7 +109,7 @@ def name_policies(policies: Policies) -> dict[str, PolicyLike]:
 
 
 def parse_policy_arguments(arguments: Iterable[str]) -> dict[str, str]:
-    """Key the policies of the command line by name. The form `NAME=POLICY` sets a name."""
+    """Return the command line's policies by name. The form `NAME=POLICY` sets a name."""
     pairs = []
     for argument in arguments:
         match = re.fullmatch(r"([^?]+?)=(.+)", argument)

@@ -17,7 +17,7 @@ TRUST_OPTION = "trust_code"
 
 
 class PolicyOptions:
-    """The options of the policy at `location`: any of `SPEC_OPTIONS`, and its source's `extra` ones."""
+    """The `?` options of the policy at `location`: any of `SPEC_OPTIONS`, and its loader's `extra` ones."""
 
     def __init__(self, location: str, query: str, extra: Collection[str]) -> None:
         self.location = location
@@ -58,7 +58,7 @@ class PolicyOptions:
         return tuple(filter(None, map(str.strip, self.given.get("observations", "").split(","))))
 
     def make_spec(self, observations: tuple[str, ...], image_size: ImageSize | None) -> PolicySpec:
-        """Combine these options with the observations and the image size that the policy's file shows."""
+        """Return a `PolicySpec` from these options, and the observations and image size of the checkpoint."""
         default = ControlMode()
         if "image_size" in self.given:
             image_size = check_image_size(self.given["image_size"], f"{self.location}: image_size")

@@ -17,7 +17,7 @@ PolicyFunction = Callable[[Observation], Any]
 
 
 class ActionUnits:
-    """The units of a policy's actions. The default is the action space's own. A subclass converts others."""
+    """Converts a policy's actions to the action space's units. This base class leaves them unchanged."""
 
     def convert_actions(self, actions: Any) -> Any:
         """Return the policy's action or chunk in the units of its action space."""
@@ -102,7 +102,7 @@ class PolicyLoader:
 
 
 class CallablePolicy(Policy):
-    """An adapter for a callable whose declarations and `reset` are optional. Its owner closes it."""
+    """Adapts a callable, with optional attributes and `reset`, to `Policy`. It never closes the callable."""
 
     def __init__(self, function: PolicyFunction) -> None:
         self._function = function
@@ -117,7 +117,7 @@ class CallablePolicy(Policy):
 
 
 def read_spec(policy: object) -> PolicySpec:
-    """Read the declarations that a Python object makes through its optional attributes."""
+    """Return the `PolicySpec` that a Python object declares through its optional attributes."""
     space = getattr(policy, "action_space", None)
     return PolicySpec(
         getattr(policy, "observations", ()),

@@ -53,7 +53,7 @@ class PolicyRunner:
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        """The policy's fingerprint. For an object it is computed on demand, since it reads every tensor."""
+        """The policy's fingerprint. It is computed on first use, since it may hash every tensor."""
         return self.loader.fingerprint(self.source)
 
     def check_observations(self, env: Simulation) -> tuple[str, ...]:
@@ -111,7 +111,7 @@ class PolicyRunner:
 
 
 def resolve_policy_control(source: PolicyLike, space: str | None, rate: float | None) -> ControlMode:
-    """Return the control mode for recording or imitating a policy, and check that it matches the policy's."""
+    """Return a policy's control mode. Raise `InputError` if it contradicts a given `space` or `rate`."""
     requested = ControlMode(space or DEFAULT_CONTROL.space, DEFAULT_CONTROL.rate if rate is None else rate)
     with closing(PolicyRunner(get_policy_name(source), source, requested)) as runner:
         declared = runner.interface.control

@@ -104,7 +104,7 @@ class TorchProgramPolicy(Policy):
         return program.module()
 
     def _match_inputs(self, names: list[str]) -> list[str]:
-        """Return the observation for each input. Inputs with other names take the `observations` in order."""
+        """Return the observation name for each program input, matched by name or else by position."""
         if all(map(OBSERVATION_NAME.fullmatch, names)):
             return names
         if len(names) == len(self._input_names):

@@ -23,7 +23,7 @@ STEP_FRACTION = 0.125  # One update moves a boundary this fraction of the way fr
 
 
 class ADR:
-    """Ranges that grow from the nominal values up to `limits`, for parameters that the policy can observe."""
+    """Automatic domain randomization: widens the ranges that can affect the policy, up to `limits`."""
 
     def __init__(
         self, limits: Ranges, observations: Collection[str], state: dict[str, Any] | None = None
@@ -47,14 +47,14 @@ class ADR:
         self._outcomes: dict[Boundary, list[bool]] = state["outcomes"]
 
     def compute_bound(self, key: str, side: str, fraction: float) -> float:
-        """Return the value that lies `fraction` of the way from nominal to a key's limit on `side`."""
+        """Return the value at `fraction` of the way from a parameter's nominal value to its `side` limit."""
         nominal, low, high = self._limits[key]
         middle = min(max(nominal, low), high)
         value = min(max(middle + fraction * ((low if side == "low" else high) - middle), low), high)
         return float(round(value)) if parse_parameter_key(key)[0].is_integer else value
 
     def sample_ranges(self, seed: int) -> tuple[dict[str, tuple[float, float]], list[Boundary]]:
-        """Return one episode's ranges, and the boundaries that it tests."""
+        """Return one episode's ranges, and the ends of ranges (boundaries) that the episode tests."""
         rng = np.random.default_rng([seed, 4])
         ranges, boundaries = {}, []
         for name, keys in self.keys.items():

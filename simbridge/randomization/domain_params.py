@@ -29,18 +29,18 @@ class DomainParams:
         return self.values.get(DOMAIN_PARAMETERS[name].key(subject), default)
 
     def get_vector(self, pattern: str, parts: Iterable[str], subject: str = "") -> np.ndarray:
-        """Return one value for each of `parts`, which is inserted in the parameter name `pattern`."""
+        """Return a vector of parameter values, such as "base_{}_m" filled in with each of the `parts` xyz."""
         return np.array([self.get(pattern.format(part), subject) for part in parts])
 
     def changes(self, *names: str) -> bool:
-        """Return whether any of these parameters differs from its nominal value, for any subject."""
+        """Return whether any named parameter is not nominal, for any camera, object or joint."""
         return any(name in self._maxima for name in names)
 
     def get_max(self, name: str) -> float:
         return self._maxima.get(name, 0.0)
 
     def make_rng(self, purpose: str, step: int = 0) -> np.random.Generator:
-        """Return a separate random stream for `purpose`, so that one observation never changes another."""
+        """Return a random generator per `purpose` and step, so that observations' noises are independent."""
         return np.random.default_rng([self.seed, crc32(purpose.encode()), step])
 
     @cached_property
@@ -63,7 +63,7 @@ def apply_physical_params(manifest: Manifest, params: DomainParams) -> Manifest:
 
 
 def compute_base_offset(params: DomainParams) -> np.ndarray:
-    """Return the robot base's true 4x4 pose in the frame of its stored pose."""
+    """Return the episode's 4x4 base pose error, which is the true pose relative to the stored one."""
     return make_pose(rotation_about_z(params.get("base_yaw_rad")), params.get_vector("base_{}_m", AXES))
 
 

@@ -99,7 +99,7 @@ def _per_unstacked_object(manifest: Manifest) -> dict[str, SceneObject]:
 
 
 def _symmetric(wide: float, narrow: float = 0.0, is_known: Callable[[Any], bool] = lambda _: False) -> Any:
-    """Make a range about 0, which is `narrow` for a subject whose value is known and otherwise `wide`."""
+    """Return a function that gives a subject's range: ±`narrow` if `is_known(subject)`, or else ±`wide`."""
     return lambda subject: Range(0.0, *np.multiply((-1, 1), narrow if is_known(subject) else wide).tolist())
 
 
@@ -108,7 +108,7 @@ def _up_to(high: float) -> Callable[[Any], Range]:
 
 
 def _physical_range(field: str, wide: float, narrow: float, relative: bool = True) -> Callable[[Any], Range]:
-    """Make a range about a stored value, which is `wide` if the value is assumed and otherwise `narrow`."""
+    """Return a function that gives the range about a subject's `field`: `wide` if assumed, else `narrow`."""
 
     def compute_range(subject: Any) -> Range:
         stored = getattr(subject, field)
@@ -255,7 +255,7 @@ DOMAIN_PARAMETERS = {parameter.name: parameter for parameter in _PARAMETER_TABLE
 
 
 def find_visibilities(observations: Iterable[str]) -> set[str]:
-    """Return the `Visibility` values of the parameters that affect these observations."""
+    """Return the `Visibility` classes of the randomization parameters that affect these observations."""
     kinds = {name.partition("_")[0].replace("points", "depth") for name in observations} & {"rgb", "depth"}
     return {"all", "views", *kinds} if kinds else {"all"}
 

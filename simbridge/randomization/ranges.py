@@ -86,9 +86,10 @@ def find_object_support(manifest: Manifest, entry: SceneObject) -> Support:
 
 
 def _fix_assumed_support(manifest: Manifest, support: Support, name: str) -> dict[str, Range]:
-    """Fix a support's assumed friction or restitution if an object's value was identified against it.
+    """Return ranges that hold a support's assumed coefficient constant if an object was fitted on it.
 
-    The other objects on the support get wider ranges, so that their products with it vary as much as before.
+    `name` is "friction" or "restitution". The support's other objects get wider ranges, so that the product
+    of their coefficient and the support's varies as much as before.
     """
     parameter, stored = DOMAIN_PARAMETERS[name], getattr(support, name)
     supported = [entry for entry in manifest.objects if find_object_support(manifest, entry) is support]
@@ -159,7 +160,7 @@ def _flatten_table(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple
 
 
 def _expand_key(key: str, defaults: Ranges) -> tuple[DomainParameter, list[str]]:
-    """Expand a key such as "contact.friction" to its parameter and every subject's key, or refuse it."""
+    """Return the parameter that a key such as "contact.friction" names, and its full key for each subject."""
     source, _, rest = key.partition(".")
     subject, _, name = rest.rpartition(".")
     if (parameter := DOMAIN_PARAMETERS.get(name or source)) is not None and parameter.source != source:

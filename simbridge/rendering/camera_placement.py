@@ -33,7 +33,7 @@ def make_wrist_camera(model: RobotModel) -> Camera:
 
 
 def place_fixed_camera(world: World, focus: np.ndarray, radius: float) -> Camera:
-    """Place a camera that sees `radius` around `focus`, near a scanned viewpoint, where splats look best."""
+    """Return a camera that sees `radius` around `focus`. It is near a scan view, where splats look best."""
     eyes = _list_scan_viewpoints(world.manifest, focus)
     if not eyes:
         distance = max(MIN_CAMERA_DISTANCE_M, 2.5 * radius)
@@ -49,7 +49,7 @@ def place_fixed_camera(world: World, focus: np.ndarray, radius: float) -> Camera
 def resize_camera(camera: Camera, size: ImageSize | None) -> Camera:
     """Return the camera with another image size, or unchanged for None.
 
-    One number is the longer side, and keeps the view, with even sides as video codecs need. For a width and
+    A single number sets the longer side, keeps the field of view, and makes both sides even. For a width and
     a height, the image is scaled until it covers them and is then cropped about its center.
     """
     if size is None:

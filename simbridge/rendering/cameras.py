@@ -84,7 +84,7 @@ class CameraRig:
     def render(
         self, camera: Camera, snapshots: Sequence[Snapshot], kinds: Collection[str] = ("rgb",)
     ) -> View[Any]:
-        """Render each snapshot. Randomization is applied only to `kinds`, which are "rgb" or "depth"."""
+        """Render a camera for each snapshot. Only the image `kinds` ("rgb", "depth") get sensor noise."""
         if not any(snapshot.conditions for snapshot in snapshots):
             return self._render_nominal(camera, snapshots)
         episodes = [list(group) for _, group in groupby(snapshots, key=lambda snapshot: snapshot.conditions)]

@@ -82,7 +82,7 @@ def back_project_batch(depth: Any, intrinsics: np.ndarray, base_from_camera: np.
 
 
 def subsample_points(clouds: Sequence[Any], radius: float, size: int) -> Any:
-    """Return (V, size, 3) evenly spaced points of `clouds` within `radius`, or zeros for an empty view."""
+    """Subsample each view's points within `radius` of the origin to (V, size, 3). An empty view is zeros."""
     xp = get_array_module(clouds[0])
     x, y, z = points = xp.concat(list(clouds), axis=2)
     within = x * x + y * y + z * z < radius**2

@@ -42,7 +42,7 @@ def make_link_splats(
 
     Args:
         entities: The table that holds the robots. A base link's splats include its robot's stand.
-        postures: For each robot by name, the `scene_from_link` for which each of its links is lit.
+        postures: The `scene_from_link` at which lighting is baked, by robot name and then by link.
     """
     folder, light = entities.folder, entities.manifest.light
     splats = {}

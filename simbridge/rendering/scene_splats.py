@@ -53,7 +53,7 @@ class SplatBodies:
     def add_entities(
         self, splats: Mapping[int, Gaussians], casters: Mapping[int, Sequence[ShadowCaster]] | None = None
     ) -> Self:
-        """Return a copy that also holds the next entities of the table.
+        """Return a copy with more bodies, whose entity indices must continue from `body_count`.
 
         Args:
             splats: Each entity's splats in its own frame, by its index.

@@ -38,7 +38,7 @@ def apply_motion_blur(rgb: np.ndarray, flow: np.ndarray) -> np.ndarray:
 
 
 def add_pixel_noise(rgb: np.ndarray, params: DomainParams, camera: str, step: int) -> np.ndarray:
-    """Add shot noise and round to uint8. In gamma-encoded colors it is the same at every brightness."""
+    """Add shot noise, which is uniform across brightness in gamma-encoded colors, and round to uint8."""
     if levels := params.get("noise_levels", camera):
         rgb = rgb + levels * params.make_rng(f"rgb_{camera}", step).standard_normal(rgb.shape, np.float32)
     return round_to_uint8(rgb)

@@ -46,7 +46,7 @@ class Snapshot:
         return self.scene_from_tool @ pose if camera.mount == "tool" else pose
 
     def rewind(self, seconds: float) -> "Snapshot":
-        """Return the snapshot with the poses of `seconds` earlier, or of the episode's start if later."""
+        """Return a snapshot with the poses from `seconds` ago, but no earlier than the episode's start."""
         if not seconds or not self.history:
             return self
         snapshots = [*self.history, self]

@@ -124,7 +124,7 @@ class RandomizedRenderer:
 def make_randomizable_splats(
     scene: SplatBodies, links: Mapping[int, Gaussians], entities: EntityTable
 ) -> SplatBodies:
-    """Return the splats of the scene and the robots' links, with each fixture and distractor as a body."""
+    """Return the scene's and robots' splats, with a separate body for each fixture and distractor."""
     folder, manifest = entities.folder, entities.manifest
     if manifest.fixtures:  # `scene` has them merged into its background.
         without_fixtures = manifest.model_copy(update={"fixtures": []})

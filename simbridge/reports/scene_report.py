@@ -116,7 +116,7 @@ def render_held_out_pairs(scene: Scene) -> list[tuple[EmbeddedImage, EmbeddedIma
 
 
 def render_numbered_pictures(scene: Scene) -> list[NumberedPicture]:
-    """Render the pictures that `[[extract]]` refers to by number."""
+    """Render the report's clickable pictures, which an `[[extract]]` correction refers to by number."""
     pictures = []
     for camera in viewpoints.list_numbered_cameras(scene.manifest):
         view = _render_view(scene, camera, viewpoints.PICTURE_SIZE_PX)
@@ -198,7 +198,7 @@ def _choose_overview_cameras(scene: Scene) -> list[Camera]:
 
 
 def _measure_visible_areas(ids: np.ndarray, entities: EntityTable) -> np.ndarray:
-    """Return each object's area in pixels. An object that touches the image border counts for a quarter."""
+    """Return each object's area in pixels, divided by 4 if the object touches the image border."""
     areas = np.bincount(ids.ravel(), minlength=len(entities)).astype(float)
     areas[np.unique(np.concatenate([ids[0], ids[-1], ids[:, 0], ids[:, -1]]))] /= 4
     return areas[entities.indices("object")]

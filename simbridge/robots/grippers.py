@@ -26,7 +26,7 @@ FingerLinks = tuple[tuple[str, ...], ...]  # The names of the links on each side
 
 
 class HandGeometry:
-    """Surface points of the links beyond the arm's last joint, and a tool frame on `link` with z outward."""
+    """The surface points of a robot's hand, and its tool frame, which is fixed to `link` with z outward."""
 
     def __init__(self, tree: Urdf, link: str, link_from_hand: np.ndarray) -> None:
         self._tree, self._link, self.link_from_tool = tree, link, link_from_hand
@@ -99,7 +99,7 @@ class HandGeometry:
                 )
 
     def _find_closed_position(self, sides: FingerLinks, config: GripperConfig) -> float:
-        """Return `config.closed`, or the position where the fingertips meet if they cross before it."""
+        """Return the gripper joint's closed position: `config.closed`, or earlier where the tips meet."""
         if self._measure_gap(sides, {config.joint: config.closed})[0] > -MAX_OVERLAP_M:
             return config.closed
         positions = np.linspace(config.closed, config.open, CONTACT_SEARCH_SAMPLES)
@@ -117,7 +117,7 @@ class HandGeometry:
         }
 
     def _find_fingers(self, joint: str, closed: float, ajar: float) -> FingerLinks:
-        """Align y with the opening direction, and return the links that open towards +y and the others.
+        """Align the tool's y with the opening direction, and return the +y and the -y finger's links.
 
         If only one jaw moves, the other side is the fixed link that reaches farthest forward.
         """
@@ -139,7 +139,7 @@ class HandGeometry:
         return tuple(first_side), tuple(second_side)
 
     def _check_driven(self, joint: str, fingertips: list[str]) -> None:
-        """Refuse a finger whose own joint neither is `joint` nor mimics it."""
+        """Raise `InputError` if a finger moves by a joint that neither is `joint` nor mimics `joint`."""
         arm = self._tree.chain_to(self._link)
         for link in fingertips:
             own = [each for each in self._tree.chain_to(link) if each.kind != "fixed" and each not in arm]
@@ -168,7 +168,7 @@ class HandGeometry:
 
 
 def _find_opening_direction(points: dict[str, np.ndarray], moves: dict[str, np.ndarray]) -> np.ndarray:
-    """Return the direction of the fingertip that most opposes the others, such as a three-finger thumb."""
+    """Return the direction of motion of the fingertip that most opposes the others, such as a thumb."""
     front = max(points[name][:, 2].max() for name in moves)
     tips = [move for name, move in moves.items() if points[name][:, 2].max() > front - FINGERTIP_TOLERANCE_M]
     directions = np.array([move / np.linalg.norm(move) for move in tips])

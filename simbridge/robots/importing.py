@@ -74,7 +74,7 @@ def measure_robot(tree: Urdf, config: RobotConfig) -> RobotModel:
 def install_robot(
     description: RobotDescription, folder: Path, scene_from_base: np.ndarray, keep_splats: bool = False
 ) -> tuple[Robot, list[BuildWarning]]:
-    """Write a robot's files to a scene folder, replacing any. Return its manifest entry and warnings."""
+    """Write a robot's files to a scene folder, replacing the old ones. Return its entry and warnings."""
     for name in (ROBOT_FOLDER,) if keep_splats else (ROBOT_FOLDER, ROBOT_SPLATS_FOLDER):
         shutil.rmtree(folder / name, ignore_errors=True)
     robot = Robot(model=description.name, scene_from_base=scene_from_base.tolist())
@@ -154,7 +154,7 @@ def replace_robot(folder: Path, manifest: Manifest, description: RobotDescriptio
 
 
 def remount_wrist_camera(camera: Camera, old: RobotModel, new: RobotModel) -> Camera:
-    """Keep a camera where it is on the hand when the same arm gets another tool frame."""
+    """Re-express a wrist camera's pose in the `new` model's tool frame, so that it does not move."""
     if camera.mount != "tool":
         return camera
     new_from_old = invert(new.base_from_tool_at_zero()) @ old.base_from_tool_at_zero()

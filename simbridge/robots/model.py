@@ -27,7 +27,7 @@ STAND_FRICTION, STAND_RESTITUTION = 0.8, 0.1
 
 @dataclass(frozen=True)
 class Gripper:
-    """Two fingers that one joint moves, with any that mimic it. A bare flange has no joint and no opening."""
+    """A gripper whose two fingers are driven by one joint. A bare flange has no joint and no opening."""
 
     finger_width: float  # Along x.
     finger_thickness: float  # Along y, where it is thickest.

@@ -39,7 +39,7 @@ def measure_span(model: RobotModel) -> float:
 def add_rest_posture(model: RobotModel, span: float, given: list[float] | None) -> RobotModel:
     """Choose the rest posture and the tool's heading together, from the arm's kinematics alone.
 
-    A gripper is the same after half a turn, so its tool frame is turned to the side that suits the wrist.
+    A gripper is symmetric under a 180-degree turn, so the tool frame is flipped if that suits the wrist.
     The result therefore does not depend on which finger the URDF lists first.
 
     Args:
@@ -135,7 +135,7 @@ def _unwind(kinematics: Kinematics, angles: np.ndarray) -> np.ndarray:
 
 
 def _center_joints(kinematics: Kinematics, target: np.ndarray, angles: np.ndarray) -> np.ndarray:
-    """Move a redundant arm in its null space, towards the middle of every joint's range but the last's.
+    """Move a redundant arm in its null space, to center each joint but the last in its range.
 
     The last joint is left out, so that the angle at which a gripper is mounted does not bend the arm.
     """

@@ -84,7 +84,7 @@ class Episode:
         return "error" if not self.is_complete else "success" if self.success else "failure"
 
     def end_with(self, error: EpisodeError | None) -> "Episode":
-        """Return this episode with a copy of `error`. The original's traceback would keep arrays alive."""
+        """Return this episode with a copy of `error`. The copy has no traceback, which would hold memory."""
         policy_error = PolicyError(error.kind, error.reason) if isinstance(error, PolicyError) else None
         fault = InfrastructureError(error.kind, error.reason) if error and not policy_error else None
         return replace(self, error=policy_error, fault=fault)
@@ -98,12 +98,12 @@ class SeedPurpose(IntEnum):
 
 
 def derive_episode_seed(seed: int, number: int, purpose: SeedPurpose = SeedPurpose.EVALUATION) -> int:
-    """Hash a run's seed and an episode's number, so that neither nearby seeds nor purposes share episodes."""
+    """Hash a run's `seed` and an episode's `number` into the episode's seed, which differs by `purpose`."""
     return int(np.random.SeedSequence([seed, number]).generate_state(1)[0]) + (purpose << 32)
 
 
 def make_aborted_episode(trial: Trial, error: EpisodeError) -> Episode:
-    """Return the record of an episode of which nothing is known but its error."""
+    """Return the record of an episode that left no data except its error."""
     return Episode(trial, False, 0.0, np.zeros(0), ControlMode(), {}, "never_reached").end_with(error)
 
 

@@ -177,7 +177,7 @@ class RolloutPool:
         self.worker_count = len(self._pool)
 
     def add_env(self, config: EnvConfig) -> EnvSetup:
-        """Return the setup that opens this environment. A worker keeps it open until it needs another."""
+        """Return the worker setup that opens this environment, which stays open until another is needed."""
         if config.folder not in self._scenes:
             names = tuple(list_scene_files(config.folder, config.manifest))
             self._scenes[config.folder] = FileBundle(config.folder, names)
@@ -245,7 +245,7 @@ class RolloutPool:
 
     @cached_property
     def _policy_setups(self) -> tuple[WorkerSetup[RolloutWorker], ...]:
-        """The setup that sends the policies. It is made on first use, after the tasks' code is imported."""
+        """The worker setups that send the policies. They are made lazily, to include the tasks' code."""
         if not self.is_isolated:
             return ()
         code = bundle_user_code() if self._ray else []

@@ -43,7 +43,7 @@ TermLayout = tuple[tuple[str, ...], np.ndarray, np.ndarray]  # Names, lower boun
 
 
 class ActionTerm(ABC):
-    """The values of an action that command one joint group.
+    """The part of an action vector that commands one joint group.
 
     In every method, `joints` are the arm's present joint positions, as its encoders report them.
 
@@ -69,7 +69,7 @@ class ActionTerm(ABC):
         """Return the group's target for values that are within their bounds."""
 
     def from_delta(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        """Convert this group's values in a `tool_delta` action to this term's."""
+        """Convert this joint group's part of a `tool_delta` action to this term's action space."""
         return values
 
     @abstractmethod
@@ -190,7 +190,7 @@ class ActionSpace:
         self.high = np.concatenate([term.high for term in terms])
 
     def decode(self, action: np.ndarray, joints: np.ndarray) -> JointTargets:
-        """Clip an action to its bounds, and return each group's target. `joints` are the arm's encoders."""
+        """Clip an action, and return each joint group's target. `joints` are the arm's encoder readings."""
         action = np.clip(action, self.low, self.high)
         return {term.group: term.decode(action[term.slice], joints) for term in self.terms}
 
@@ -208,7 +208,7 @@ class ActionSpace:
         return np.asarray((actions < self.low - margin) | (actions > self.high + margin))
 
     def explain_excess(self, actions: np.ndarray) -> str:
-        """Name the value that is most often far outside its bounds, in the first term that has one.
+        """Describe the action component that is most often far out of bounds, in the first term with one.
 
         Args:
             actions: One action, or several with shape (steps, action_dim).
@@ -244,10 +244,10 @@ def make_action_space(model: RobotModel, kinematics: Kinematics, control: Contro
 
 
 def encode_opening(gripper: Gripper, opening: float) -> np.ndarray:
-    """Return the gripper's term of an action that asks for `opening`, in meters."""
+    """Convert a gripper opening in meters to its action value, from -1 (open) to 1 (closed)."""
     return np.array([2 * gripper.closure(opening) - 1])
 
 
 def compute_delta_scale(rate: float) -> np.ndarray:
-    """Return the (6,) motion of a tool delta of 1 in one step at `rate`, in meters and radians."""
+    """Return the (6,) meters and radians that a `tool_delta` action of 1 moves per step at `rate` Hz."""
     return MAX_TOOL_DELTA * (DEFAULT_CONTROL_RATE_HZ / rate)

@@ -1,6 +1,6 @@
 """The actuator model: delay, jitter, dead band, limits, servo, backlash, sag and drift.
 
-The encoders are on the motors' side of the gears, so the robot cannot sense the last three.
+The encoders are on the motors' side of the gears, so they do not see backlash, sag or drift.
 """
 
 from collections import deque
@@ -33,7 +33,7 @@ class ServoParams(NamedTuple):
 
 
 class ServoModel:
-    """Integrates a joint's position loop, with inertia, gravity and friction, along a path.
+    """Integrates a joint's position loop, with inertia, gravity and friction, as it tracks a reference path.
 
     Everything is divided by the loop's stiffness, so torques appear as radians of error:
 
@@ -66,7 +66,7 @@ class ServoModel:
 
 
 class ActuatorModel:
-    """The actuator model of one robot. The delay applies to all its groups, and the rest to its arm."""
+    """One robot's actuator model. The delay applies to all joint groups, and other effects to the arm."""
 
     def __init__(
         self,
@@ -136,7 +136,7 @@ class ActuatorModel:
         self._robot.arm.track(angles + self._robot.encoder_errors, speeds, self._torque)
 
     def _start_ramp(self, targets: JointTargets) -> None:
-        """Start a linear ramp to the targets, which keeps to the speed limits and lasts at most one step."""
+        """Start a linear ramp to the joint targets, within the speed limits and one control step."""
         self._start, self._ramp_start = self._robot.read_encoders(), self._tick
         if self._servo_model:  # The reference path continues from its own position, ahead of the joints.
             self._start = self._start + self._path - self._servo_model.angles
@@ -156,7 +156,7 @@ class ActuatorModel:
 def _make_servo_params(
     joints: list[str], params: DomainParams, stored: manifest.Motors | None
 ) -> ServoParams:
-    """Return the joints' servos. Joints that were never identified share the episode's values."""
+    """Return each joint's servo parameters. Joints that were never identified share one set of values."""
 
     def value(name: str, joint: str) -> float:
         if stored is None or joint not in stored.joints:

@@ -31,7 +31,7 @@ def measure_static_heights(world: World, points: np.ndarray, ceiling: float) -> 
 
 
 def measure_surface_height(world: World, point: np.ndarray, ceiling: float) -> float:
-    """Return the highest top at a (2,) point, among static geometry and the objects' bounding boxes."""
+    """Return the highest z at an (x, y) point, of static geometry and the objects' bounding boxes."""
     boxes = [np.array(world.client.get_bounds(body)) for body in world.objects]
     tops = [high[2] for low, high in boxes if (low[:2] < point).all() and (point < high[:2]).all()]
     return float(max([measure_static_heights(world, point[None], ceiling)[0], *tops]))
@@ -62,7 +62,7 @@ def body_overhangs(support: Support, scene_from_body: np.ndarray, corners: np.nd
 
 
 def is_within_reach(world: World, point: np.ndarray) -> bool:
-    """Return whether a point's distance from the base's axis is within the reach. This does not run IK."""
+    """Return whether a point's horizontal distance from the base is within the arm's reach, without IK."""
     near, far = world.robot.model.reach
     return bool(near <= np.linalg.norm(transform_points(world.robot.base_from_scene, point)[:2]) <= far)
 
@@ -80,7 +80,7 @@ def compute_resting_yaw(arm: SimulatedRobot, point: np.ndarray) -> float:
 def choose_grasp_yaw(arm: SimulatedRobot, point: np.ndarray, yaw: float) -> float:
     """Choose between `yaw` and the opposite heading, which is the same grasp with the fingers exchanged.
 
-    The one that turns the wrist less is taken, unless only the other is within the wrist's limits.
+    Return the heading that turns the wrist less, unless only the other is within the wrist's limits.
     """
     resting = compute_resting_yaw(arm, point)
     low, high = arm.kinematics.yaw_range

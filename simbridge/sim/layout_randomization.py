@@ -73,7 +73,7 @@ def _slide_body(world: World, entry: SceneObject, body: int, offset: np.ndarray)
         return bool(max(point.position[2] - origin[2], -point.distance) > RESTING_CONTACT_M)
 
     def measure_overlaps() -> np.ndarray:
-        """Return how far the body intrudes into the required gap around each other body."""
+        """Return by how many meters the body is closer than `MIN_GAP_M` to each other body."""
         contacts = (client.find_closest_points(body, other, MIN_GAP_M) for other in others)
         above = ([MIN_GAP_M - point.distance for point in each if is_in_the_way(point)] for each in contacts)
         return np.array([max(each, default=0.0) for each in above])

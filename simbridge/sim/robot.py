@@ -82,7 +82,7 @@ class ArmGroup(JointGroup):
         )
 
     def compute_gravity_torques(self, moving: list[int]) -> np.ndarray:
-        """Return each actuated joint's torque, given the sorted indices of all the robot's moving joints."""
+        """Return each actuated joint's gravity torque. `moving` lists all non-fixed joints, sorted."""
         positions = [state.position for state in self._client.get_joint_states(self._body, moving)]
         torques = self._client.compute_gravity_torques(self._body, positions)
         return np.array([torques[moving.index(index)] for index in self.indices]) @ self._gains
@@ -226,7 +226,7 @@ class SimulatedRobot:
 
 
 class FingerFriction:
-    """Gives a robot's fingers their own friction with objects whose friction was fitted against a table.
+    """Sets the fingers' friction per object, so that a friction fitted on a table does not alter grasps.
 
     PyBullet multiplies the frictions of two bodies, and has no value for a pair. A finger's friction is
     therefore scaled for the object that is nearest to it.

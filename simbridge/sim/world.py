@@ -49,7 +49,7 @@ def count_substeps(control_rate: float) -> int:
 
 
 def strip_geometry(manifest: Manifest, **contents: object) -> Manifest:
-    """Return the manifest without supports, objects or other colliders, and with `contents` set."""
+    """Return the manifest without any colliders, and with the fields in `contents` overridden."""
     background = manifest.background.model_copy(update={"collision": None})
     return manifest.model_copy(
         update={"supports": [], "fixtures": [], "objects": [], "background": background, **contents}
@@ -110,7 +110,7 @@ class World:
         return self.robot.get_actions(self.control)
 
     def rebuild(self, conditions: DomainParams = NOMINAL_PARAMS) -> None:
-        """Reload the scene with an episode's parameters. Restoring a saved state is not bit-exact."""
+        """Reload the scene with an episode's parameters, since PyBullet's saved states are not bit-exact."""
         client, manifest = self.client, apply_physical_params(self.manifest, conditions)
         self.conditions = conditions
         self._substeps = count_substeps(self.control.rate)
@@ -139,7 +139,7 @@ class World:
         self._mount(self.robot, scene_from_base)
 
     def start_motors(self) -> None:
-        """Replace the ideal actuators with the episode's actuator models, from the current postures on."""
+        """Replace the ideal actuators with the episode's actuator models, starting at the current posture."""
         params, rate = self.conditions, self.control.rate
         rng = params.make_rng("motors")
         for name, robot in self.robots.items():
@@ -193,7 +193,7 @@ class World:
             self.client.put_to_sleep(body)
 
     def wake_objects(self) -> None:
-        """Wake every object. This is needed after one was placed in a world that has been running."""
+        """Wake every object. Call this after teleporting an object in a world that has been stepped."""
         for body in self.objects:
             self.client.wake(body)
 
@@ -249,7 +249,7 @@ class World:
         )
 
     def _choose_solver_iterations(self) -> int:
-        """Return enough iterations for the lightest object that is near any robot."""
+        """Return the contact solver's iteration count, which rises for light objects near a robot."""
         needed, max_iterations = SOLVER_ITERATION_RANGE
         for body, mass in zip(self.objects, self._masses, strict=True):
             iterations = min(max_iterations, int(SOLVER_ITERATIONS_KG / mass))

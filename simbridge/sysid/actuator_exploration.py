@@ -39,7 +39,7 @@ PLANNING_SUBSTEPS = 3
 
 @dataclass(frozen=True)
 class JointBox:
-    """A collision-free box of joint positions around a home posture, with each joint's speed limit."""
+    """A collision-free range of each joint's position around a home posture, with the speed limits."""
 
     home: np.ndarray
     low: np.ndarray
@@ -106,7 +106,7 @@ def find_free_joint_box(world: World, max_speeds: np.ndarray, rng: np.random.Gen
 
 
 def sample_segments(rng: np.random.Generator, count: int, seconds: float, joints: int) -> np.ndarray:
-    """Return (trajectories, segments, joints, 2) random fractions: a goal in the box, and a ramp time."""
+    """Sample (count, segments, joints, 2) fractions: each joint's goal in its range, and its ramp time."""
     return rng.random((count, max(2, round(seconds / SEGMENT_S)), joints, 2))
 
 
@@ -149,7 +149,7 @@ def _make_clearance_check(world: World) -> Callable[..., bool]:
 
 
 class _DesignObjective:
-    """The prior over the motor parameters, and the uncertainty that a trajectory would leave of it."""
+    """The design objective: the uncertainty in the motor parameters that remains after a trajectory."""
 
     def __init__(
         self, testbed: RobotTestbed, box: JointBox, known: Motors | None, rng: np.random.Generator
@@ -193,5 +193,5 @@ class _DesignObjective:
         return np.asarray(np.sqrt(np.mean(variances, axis=0)))
 
     def compute_costs(self, ratios: np.ndarray) -> np.ndarray:
-        """Return (trajectories, joints) sums of the posterior variances, each in its parameter's scale."""
+        """Return (trajectories, joints) costs: the sums of the parameters' normalized posterior variances."""
         return np.asarray(((ratios * self._deviations / self._scales) ** 2).sum(-1))

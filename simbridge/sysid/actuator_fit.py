@@ -74,7 +74,7 @@ class MotorFit:
 
 
 def fit_motors(testbed: RobotTestbed, logs: Sequence[JointLog], earlier: Motors | None = None) -> MotorFit:
-    """Fit the motor model. An `earlier` value stays unless the logs contradict it or determine it better."""
+    """Fit the motor model. Keep an `earlier` value unless the logs contradict it or narrow its interval."""
     problem = MotorProblem(testbed, logs)
     names = testbed.kinematics.names
     values = problem.solve(problem.guess_initial_values())
@@ -202,7 +202,7 @@ class MotorProblem:
         ]
 
     def solve(self, values: np.ndarray, fixed: np.ndarray | bool = False) -> np.ndarray:
-        """Fit the values with a weak prior of an ideal motor. `fixed` values and limits of 0 are held."""
+        """Fit from `values`, with a weak prior of an ideal motor. `fixed` entries and limits of 0 stay."""
         self._noise = np.sqrt(self.compute_squared_errors(values[None])[0]) + NOISE_FLOOR_RAD
         is_limit = np.isin(np.arange(len(PARAMETER_NAMES)), LIMIT_INDICES)
         free = np.unique(self._index[~(is_limit & (values == 0) | fixed)])
@@ -311,7 +311,7 @@ def _build_similarity_prior(testbed: RobotTestbed, scales: np.ndarray, logged: n
 def _cut_windows(
     testbed: RobotTestbed, logs: Sequence[JointLog], steps: int
 ) -> tuple[actuator_model.MotionWindows, np.ndarray, np.ndarray]:
-    """Cut logs of one rate into windows. Return these, their measured angles, and their joints' weights."""
+    """Cut logs of equal rate into windows. Return the windows, their measured angles and joint weights."""
     rate = logs[0].rate
     lead = actuator_model.count_lead_steps(rate)
     pieces = []
@@ -335,7 +335,7 @@ def _cut_windows(
 def _find_combined(
     problem: MotorProblem, values: np.ndarray, undetermined: np.ndarray, defaults: np.ndarray
 ) -> np.ndarray:
-    """Return a mask of the undetermined values that cannot be reset to their defaults at a negligible cost.
+    """Return a mask of the undetermined parameters whose reset to the default would worsen the fit.
 
     They are first reset all at once, since they may cancel each other, and then one by one.
     """
@@ -363,7 +363,7 @@ def _reconcile_with_earlier(
     resting: np.ndarray,
     z_scores: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Refit with the `kept` values held at their earlier ones. Return the values and a mask of those held.
+    """Refit with the `kept` parameters fixed at `old`. Return the values, and a mask of the fixed ones.
 
     Parameters compensate for each other, so a short log can allow each earlier value and yet rule them out
     together. The values with the largest `z_scores` are then released until the joints fit again.

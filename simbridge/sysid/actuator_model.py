@@ -38,14 +38,14 @@ class MotionWindows:
 
 
 def compute_parameter_scales(max_load: np.ndarray) -> np.ndarray:
-    """Return typical (joints, parameters) sizes: a poor motor's values at loads up to `max_load` N m."""
+    """Return (joints, parameters) scales for normalization: a poor motor's values at `max_load` N m."""
     per_nm = 0.03 / np.maximum(max_load, 0.02 * max_load.max() + 1e-6)
     scales = np.broadcast_arrays(0.05, 0.05, 0.03, 0.01, per_nm, per_nm, 0.002, 2.0, 20.0)
     return np.stack(scales, -1)
 
 
 def limit_command_speed(goals: np.ndarray, first: np.ndarray, speeds: np.ndarray, rate: float) -> np.ndarray:
-    """Return a path that reaches each command one step later, slowed so that no joint exceeds its speed."""
+    """Return the joint path that follows `goals` one step behind, limited to the joints' `speeds`."""
     path = [first]
     for command in goals[:-1]:
         change = command - path[-1]

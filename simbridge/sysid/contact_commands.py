@@ -90,7 +90,7 @@ def calibrate_contact(
 
 
 def _select_pair(folder: Path, manifest: Manifest, name: str) -> dict[str, object]:
-    """Return what a contact fit depends on: the object's shape, and its and its support's coefficients."""
+    """Return what a contact fit depends on: the object's shape, and the two bodies' contact coefficients."""
     entry = next((entry for entry in manifest.objects if entry.name == name), None)
     if entry is None:
         return {}
@@ -184,7 +184,7 @@ def _experiment_to_row(number: int, experiment: contact_exploration.Experiment) 
 
 
 def _measure_final_errors(testbed: ContactTestbed, runs: Sequence[ObjectRun]) -> np.ndarray:
-    """Return the median final position and rotation errors. For a drop, use the mean error of its bounce."""
+    """Return the median over runs of the final position and rotation errors. Drops use their mean error."""
     errors = []
     for run in runs:
         samples = testbed.measure_pose_errors(run)
@@ -202,7 +202,7 @@ def _find_rigid_object(manifest: Manifest, name: str | None) -> SceneObject:
 
 
 def _apply_contact_fit(entry: SceneObject, support: Support, fit: ContactFit) -> tuple[SceneObject, Support]:
-    """Return the object and support with coefficients whose products equal the fitted ones."""
+    """Return the object and support, updated so that their coefficients multiply to the fitted values."""
     for name, pair in vars(fit).items():
         if pair.uncertainty is not None:
             minimum = pair.value + pair.uncertainty if name == "restitution" else 0.1
@@ -224,7 +224,7 @@ def _choose_grip(entry: SceneObject) -> float:
 
 
 def _store_contact(draft: Draft, entry: SceneObject, old: Support, fit: ContactFit) -> None:
-    """Store a fit. If the support's value changes, rescale the other objects' to keep their products."""
+    """Store a contact fit. If the support's coefficient changes, rescale the other objects' to compensate."""
     entry, support = _apply_contact_fit(entry, old, fit)
     supports = [support if other.name == old.name else other for other in draft.manifest.supports]
     draft.update_manifest(supports=supports)

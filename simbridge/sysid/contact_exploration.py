@@ -42,7 +42,7 @@ UNINFORMED_DEVIATIONS = np.array([0.3, 0.2])  # For an unknown friction and an u
 
 @dataclass(frozen=True)
 class Experiment:
-    """One run from the object's pose in the scene: a slide if it has a speed, and otherwise a drop."""
+    """One planned motion of an object: a slide if `speed` is nonzero, and otherwise a drop from `height`."""
 
     speed: float = 0.0
     heading: float = 0.0  # In the frame of the robot's base.
@@ -51,7 +51,7 @@ class Experiment:
 
 
 def sample_prior(world: World, entry: SceneObject) -> np.ndarray:
-    """Return (samples, 2) frictions and restitutions of the pair, spread evenly over their ranges."""
+    """Return (samples, 2) evenly spaced frictions and restitutions of an object against its support."""
     support = find_object_support(world.manifest, entry)
     ranges = Ranges.from_manifest(world.manifest).by_key
     bounds = []
@@ -70,7 +70,7 @@ def sample_prior(world: World, entry: SceneObject) -> np.ndarray:
 
 
 def list_experiments(world: World, entry: SceneObject, min_friction: float, speed: float) -> list[Experiment]:
-    """List the runs that stay on the support and need at most the fraction `speed` of the rated speeds."""
+    """List the slides and drops that stay on the support, within `speed` times the rated joint speeds."""
     support = find_object_support(world.manifest, entry)
     near = clearance.find_ready_joints(world)
     center = transform_points(np.array(entry.scene_from_object), np.array(entry.center_of_mass.value))

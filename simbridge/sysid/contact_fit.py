@@ -171,9 +171,9 @@ def fit_contact(testbed: ContactTestbed, runs: Sequence[ObjectRun]) -> ContactFi
 def _estimate_from_profile(
     values: np.ndarray, profile: np.ndarray, resampled: np.ndarray, count: int, runs: int
 ) -> Estimate:
-    """Estimate one coefficient from the mean error at each of its `values`, and that profile's resamples.
+    """Estimate a coefficient and its uncertainty from `profile`, the mean error at each of `values`.
 
-    The mean is over `runs` runs, of which `count` depend on this coefficient.
+    `resampled` holds bootstrap profiles. The mean is over `runs` runs, of which `count` inform the estimate.
     """
     if count < 2:
         return Estimate(0.0, None)

@@ -48,7 +48,7 @@ MIN_TOSS_SPEED_M_S = 0.15  # A falling run with less horizontal speed is a drop.
 def find_column(
     columns: Collection[str], name: str, units: Mapping[str, float]
 ) -> tuple[str, float | None] | None:
-    """Find the column `name` or `name_<unit>`. Return it with the unit's size in SI units, if it has one."""
+    """Return the column `name` or `name_<unit>` and its factor to SI units (None if bare), or None."""
     if name in columns:
         return name, None
     sizes = {f"{name}_{unit}": size for unit, size in units.items()}
@@ -76,7 +76,7 @@ class LogSamples:
         return values
 
     def read_times(self, runs: Sequence[np.ndarray]) -> np.ndarray:
-        """Return the times in seconds, and mark rows so that time increases within each run of row indices.
+        """Return the times in seconds, and mark as bad the rows whose time does not rise within its run.
 
         Call this last, so that of two rows with the same time a good one is kept.
         """
@@ -95,7 +95,7 @@ class LogSamples:
     def skip(
         self, is_bad: np.ndarray, reason: str, column: str, fix: str, max_share: float = MAX_BAD_SHARE
     ) -> None:
-        """Mark rows as bad. Raise `InputError` if they are several and exceed `max_share` of the log."""
+        """Mark rows as bad. Raise `InputError` if more than one is, and their share exceeds `max_share`."""
         new = np.flatnonzero(is_bad & self.is_good)
         self.is_good[new] = False
         share = is_bad.mean()
@@ -254,7 +254,7 @@ MOTION_LOG_LAYOUT = TableLayout(
 
 @dataclass(frozen=True)
 class ObjectRun:
-    """One slide, drop or toss of an object. Its rates are initial values, in the log's z-up world frame."""
+    """One logged slide, drop or toss, with its initial velocities and acceleration, in a z-up frame."""
 
     times: np.ndarray
     positions: np.ndarray
@@ -329,7 +329,7 @@ def make_object_run(
     velocity: np.ndarray | None = None,
     spin: np.ndarray | None = None,
 ) -> ObjectRun:
-    """Make a run, fitting missing velocities to its first poses. Its acceleration is clipped to 1 g."""
+    """Make an `ObjectRun`, estimating its initial acceleration and missing velocities from its poses."""
     early = slice(max(3, np.searchsorted(times, INITIAL_VELOCITY_WINDOW_S) + 1))
     quadratic, slope, _ = np.polyfit(times[early], positions[early], 2)
     if velocity is None:

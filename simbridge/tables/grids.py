@@ -73,7 +73,7 @@ class NoHeaderError(LookupError):
 
 
 def find_header(candidates: Sequence[Sequence[str]], rank_header: RankHeader) -> int | None:
-    """Return the index of the first candidate with the best rank, or None if none is a header."""
+    """Return the index of the row that `rank_header` ranks best as a header, or None if none qualifies."""
     best: tuple[int, int] | None = None
     for index, cells in enumerate(candidates):
         rank = rank_header(cells)
@@ -85,7 +85,7 @@ def find_header(candidates: Sequence[Sequence[str]], rank_header: RankHeader) ->
 
 
 def list_headings(candidates: Iterable[Sequence[str]]) -> str:
-    """Join the cells of the first well-filled line, which is the likeliest header, for an error message."""
+    """Return the likely header for an error message: the first line over half as full as the fullest."""
     filled = [[cell.strip() for cell in cells if cell.strip()] for cells in candidates]
     width = max(map(len, filled), default=0)
     first = next((cells for cells in filled if 2 * len(cells) > width), [])
@@ -251,9 +251,9 @@ def read_workbook(
     is_data_sheet: Callable[[str], bool],
     skipped: SkippedSheets,
 ) -> list[Grid]:
-    """Read the visible sheets that have the best kind of header in the workbook.
+    """Read the workbook's visible sheets whose header `rank_header` ranks best.
 
-    A sheet with a lesser header is often a summary of the others, so it is read only if `is_data_sheet`
+    A sheet with a worse-ranked header is often a summary of the others, so it is read only if `is_data_sheet`
     accepts its name. The sheets that are not read are added to `skipped`.
     """
     try:

@@ -242,7 +242,7 @@ def _join_header_lines(
 
 
 def _name_columns(place: str, headings: Sequence[str], layout: TableLayout) -> list[str]:
-    """Return the column names. Refuse a repeated column that `layout` uses, and number any other."""
+    """Return the column names. A repeated name is refused if `layout` reads it, and otherwise numbered."""
     columns: list[str] = []
     for index, column in enumerate(map(to_column_name, headings)):
         if column in columns and layout.is_read(column):

@@ -42,12 +42,12 @@ class Destination(ABC):
     marker: Marker | None = None
 
     def locate(self, world: World, goal: np.ndarray) -> np.ndarray:
-        """Return `goal`, shifted to where the destination is now."""
+        """Return the goal point, adjusted for any movement of the destination since the episode began."""
         return goal
 
     @abstractmethod
     def propose(self, world: World, target: Target, rng: Generator, pose: np.ndarray) -> Iterator[Placement]:
-        """Yield the placements in which the target, which is now at `pose`, would rest here."""
+        """Yield candidate resting placements at this destination for the target, which is now at `pose`."""
 
     @abstractmethod
     def contains(self, world: World, target: Target, goal: np.ndarray) -> bool:
@@ -85,7 +85,7 @@ class RegionDestination(Destination):
 
 
 class ObjectDestination(Destination):
-    """A receptacle: an object or a fixture that must bear the target, with no help from the static scene.
+    """A destination object or fixture (a receptacle), which alone must bear the target's weight.
 
     If `stacked`, the target must also stand upright on its top. `stable_yaws` lists the headings, relative
     to the receptacle's, at which the target stays in place when it is released.
@@ -182,7 +182,7 @@ class ObjectDestination(Destination):
 
 
 def parse_region(world: World, name: str | None) -> RegionDestination | None:
-    """Parse "X,Y" or "X,Y,RADIUS", in meters. Return None for other text, and a random region for None."""
+    """Parse "X,Y" or "X,Y,RADIUS" in meters, or return None. Without a `name`, the region is random."""
     if name is None:
         scale = float(np.clip(world.robot.model.reach_scale, 0.6, 1))
         return RegionDestination(None, DEFAULT_REGION_RADIUS_M * scale)
@@ -199,7 +199,7 @@ def parse_region(world: World, name: str | None) -> RegionDestination | None:
 
 
 def list_receptacles(world: World, target: Target, name: str | None) -> list[SceneObject]:
-    """List the named object or fixture. With no name, list all but the target, low and wide ones first."""
+    """List candidate destinations: the named one, or else all bodies but the target, flattest first."""
     entries = world.manifest.objects + world.manifest.fixtures
     if name is None:
         others = [entry for entry in entries if entry.name != target.name]

@@ -58,7 +58,7 @@ class TaskEpisode:
         return float(check_finite_array(f"The progress of {self.context.task.name}", progress))
 
     def find_shortcut(self) -> str:
-        """Explain why a goal state that was reached does not count. The text is empty if it does."""
+        """Return why the task rejects the way in which the goal was reached, or "" if it accepts it."""
         return self._task.explain_shortcut(self._read_state())
 
     def is_target_lost(self) -> bool:

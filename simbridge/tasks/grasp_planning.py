@@ -97,7 +97,7 @@ def _find_graspable_spans(path: np.ndarray, gripper: Gripper) -> Iterator[tuple[
 
 
 def _measure_slope(held: np.ndarray) -> float:
-    """Return the slope of the two grasped surfaces against the finger pads, sideways and upward combined."""
+    """Return the grasped surfaces' slope against the finger pads, as the norm of its x and z components."""
     slopes = []
     for axis, side in product((0, 2), (0, -1)):
         along = held[:, axis]

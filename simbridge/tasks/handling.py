@@ -105,7 +105,7 @@ class HandlingRecord:
         self.coasted = np.zeros(2)
 
     def update(self) -> bool:
-        """Record one physics step. Return whether it was a sampled step with the target moving or held."""
+        """Record a physics step. Return whether the step was sampled and the target was moving or held."""
         self._ticks += 1
         if self._ticks % self._stride:
             return False

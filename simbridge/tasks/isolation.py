@@ -138,7 +138,7 @@ class _Attribute:
 
 @dataclass(eq=False)
 class _ClassVariables:
-    """All the data that a class itself defines, as one dict, since its methods may add to it."""
+    """Reads and writes a class's own data attributes as one dict, so that added ones are included."""
 
     owner: type
 
@@ -253,7 +253,7 @@ class _Copier(pickle.Pickler):
             self.variables += [_Global(namespace, name) for name in used if self._is_new(namespace, name)]
 
     def _find_namespaces(self, first: dict[str, Any], names: list[str]) -> list[dict[str, Any]]:
-        """Return `first`, and the namespaces of the user's modules that are reachable through `names`."""
+        """Return the namespace `first`, and those of the user's modules that `names` reach from it."""
         namespaces = [first]
         for namespace in namespaces:
             for module in (namespace.get(name, sys.modules.get(name)) for name in names):

@@ -26,7 +26,7 @@ class Lift(picking.PickingTask):
         return picking.is_raised_in_gripper(world, target, now.start) and read_contacts(world, target).held
 
     def progress(self, now: TaskState) -> float:
-        """Count a third each for reaching the target, gripping it and raising it."""
+        """Return progress from 0 to 1: a third each for reaching, gripping and raising the target."""
         world, target = now.context.world, now.context.require_target()
         if not picking.is_gripped(world, target):
             return picking.measure_approach_progress(now) / 3

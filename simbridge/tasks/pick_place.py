@@ -60,7 +60,7 @@ class PickPlace(picking.PickingTask):
         return let_go and _has_arrived(now.context, now.goal) and not self._find_violation(now)
 
     def progress(self, now: TaskState) -> float:
-        """Count a quarter each for reaching the target, gripping it, carrying it and releasing it."""
+        """Return progress: a quarter each for reaching, gripping, carrying and releasing the target."""
         world, target = now.context.world, now.context.require_target()
         if self.success(now):
             return 1.0
@@ -184,7 +184,7 @@ def _has_arrived(context: TaskContext, goal: np.ndarray) -> bool:
 
 
 def _find_cruise_height(world: World, target: Target, start: np.ndarray, end: np.ndarray) -> float:
-    """Return the height at which the target clears everything between two points, the destination too."""
+    """Return the carrying height at which the target clears all obstacles from `start` to `end`."""
     radius = float(np.linalg.norm(target.entry.size[:2])) / 2 + CARRY_CLEARANCE_M / 2
     path = np.linspace(start[:2], end[:2], 12)
     probes = (path[:, None] + radius * np.array([(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)])).reshape(-1, 2)

@@ -1,4 +1,4 @@
-"""The parts that lift and pick and place share: grasps verified in simulation, and the picking expert."""
+"""Code shared by the lift and pick-and-place tasks: grasps verified in simulation, and the picking expert."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -36,7 +36,7 @@ class PickingTask(Task):
 
     @classmethod
     def rank_target(cls, entry: SceneObject) -> float:
-        """Prefer an object that the fingers span easily, and that is neither tiny nor flat."""
+        """Return a target's cost, which is low if it is easy to grasp, and neither tiny nor flat."""
         return abs(np.log(min(entry.size[:2]) / 0.045)) + max(0.0, 1 - entry.size[2] / 0.03)
 
 
@@ -56,7 +56,7 @@ class GraspPlan:
 
 
 def plan_grasps(context: TaskContext) -> GraspPlan:
-    """Find grasps of which at least one holds, lowering an assumed mass if needed, or raise `InputError`."""
+    """Plan grasps, lowering an assumed mass until one holds. Raise `InputError` if none does."""
     world, target, verb = context.world, context.require_target(), context.task.name
     model = world.robot.model
     if model.gripper.joint is None:
@@ -171,7 +171,7 @@ class PickExpert(Expert):
         return self._approach(now, grasp) if self._grasp_pose is None else ToolCommand(self._grasp_pose, 0.0)
 
     def carry(self, now: ExpertObservation) -> ToolCommand:
-        """Raise the held target by its lowest point, since one that is held by its rim hangs tilted."""
+        """Return the command that lifts the held target, whose height is measured at its lowest point."""
         assert self._grasp_pose is not None
         rise = self._target.bottom_at(now.target) - self._target.bottom_at(self._start.scene_from_target)
         height = now.tool[2, 3] - self._grasp_pose[2, 3] + max(0.0, EXPERT_LIFT_HEIGHT_M - rise)
@@ -197,7 +197,7 @@ def _compute_hover_height(world: World) -> float:
 
 
 def _compute_grasp_pose(world: World, target: Target, pose: np.ndarray, grasp: Grasp) -> np.ndarray:
-    """Return the tool pose that grasps the target at `pose`, turned by 180 degrees if that is nearer."""
+    """Return the tool pose for a grasp of the target at `pose`, flipped 180 degrees if the wrist prefers."""
     object_from_tool = invert(target.level_from_object) @ grasp.pose()
     object_from_tool[:3, 3] *= target.scale
     tool = pose @ object_from_tool

@@ -61,7 +61,7 @@ class Push(Task):
         return _is_on_spot(now) and is_at_rest(world, target) and not self._find_violation(now)
 
     def progress(self, now: TaskState) -> float:
-        """Count a third for getting behind the target, and the rest for pushing it upright to the spot."""
+        """Return progress: a third for getting behind the target, and the rest for pushing it to the goal."""
         initial_pose = now.start.scene_from_target
         initial_tool = now.context.world.robot.compute_tool_pose(now.start.joints)
         remaining = _measure_goal_distance(now, now.target) - GOAL_TOLERANCE_M
@@ -78,7 +78,7 @@ class Push(Task):
 
     @classmethod
     def rank_target(cls, entry: SceneObject) -> float:
-        """Prefer an object that is the size of a hand, and too squat to topple."""
+        """Return a target's cost, which is low if it is hand-sized and too squat to topple."""
         return abs(np.log(max(entry.size[:2]) / 0.09)) + entry.size[2] / min(entry.size[:2])
 
     @classmethod
@@ -201,7 +201,7 @@ class PushPosture:
 
 
 class PushExpert(Expert):
-    """An expert that descends behind the target and steers it to the goal. It realigns if that drifts."""
+    """An expert that descends behind the target and pushes it to the goal, realigning if the target veers."""
 
     TOLERANCE_M = 0.006
     SPEED_M_S = 0.1

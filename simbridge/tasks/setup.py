@@ -51,7 +51,7 @@ class GivenState:
 
 @dataclass(frozen=True)
 class FeasibleState:
-    """An initial state that is feasible in the stored scene, with the inputs that reproduce its layout."""
+    """A known feasible initial state, with the generator state and the spread that reproduce its layout."""
 
     start: InitialState
     rng: Generator  # The generator's state before the layout was sampled.
@@ -192,7 +192,7 @@ class _InitialStateSampler:
         return episode
 
     def complete(self, given: GivenState, rng: Generator, feasible: FeasibleState) -> TaskEpisode:
-        """Sample an episode that begins in a given state, even if no path to success is found from there."""
+        """Return an episode that starts in `given`, with the rest sampled, even if it may be infeasible."""
         pose = None if self._target is None else given.object_poses.get(self._target.index)
         for start in self._propose_from(given.joints, pose, rng, feasible):
             episode = self._begin_episode(start, rng)
@@ -206,7 +206,7 @@ class _InitialStateSampler:
     def _propose_from(
         self, joints: np.ndarray | None, pose: np.ndarray | None, rng: Generator, feasible: FeasibleState
     ) -> Iterator[InitialState]:
-        """Yield feasible initial states with these joints and this target pose, and then an unchecked one."""
+        """Yield feasible initial states with these joints and target pose, then one unchecked fallback."""
         for spread in self._spreads[::GIVEN_STATE_STRIDE].tolist():
             initial_joints = self._sample_joints(rng) if joints is None else joints
             if start := self._propose(rng, initial_joints, spread, pose):

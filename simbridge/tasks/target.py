@@ -158,7 +158,7 @@ class Target:
 def list_trial_masses(target: Target, limit: float) -> list[float]:
     """List the masses at which to try a task, heaviest first, for a robot that can move `limit` kilograms.
 
-    A known mass is tried alone, or not at all if it exceeds the limit. An assumed one adds lighter masses.
+    A known mass is the only entry, or is omitted if too heavy. An assumed mass is followed by lighter ones.
     """
     mass = target.entry.mass
     if mass.source != "assumed":
@@ -173,7 +173,7 @@ def list_trial_masses(target: Target, limit: float) -> list[float]:
 def limit_assumed_mass(world: World, target: Target, feasible: float, limit: float) -> None:
     """Lower the target's assumed mass to `feasible` kilograms, as far as its range allows.
 
-    Domain randomization may then draw up to `limit`. Only the world's manifest changes, and not the files.
+    Domain randomization may then draw masses up to `limit`. Only the manifest in memory changes.
     """
     entry = target.entry
     low, high = get_mass_range(entry.mass)

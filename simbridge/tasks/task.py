@@ -96,8 +96,8 @@ class Task(ABC):
     The class describes the task, and an instance belongs to one episode. Each episode has a new instance and
     its own copy of the variables that the class uses, so a task may remember what has happened in it.
 
-    The members down to `expert` are public, and their argument `now` is a `TaskState`. The built-in tasks
-    also override the rest, to plan grasps, check initial states for collisions and rule out shortcuts.
+    The members from the top down to `expert` are public, and `now` is a `TaskState`. The built-in tasks
+    override later ones too, to plan grasps, check initial states for collisions and rule out shortcuts.
     """
 
     name: ClassVar[str] = _SnakeCaseClassName()  # type: ignore[assignment]
@@ -201,7 +201,7 @@ class Task(ABC):
         return replace(start, scene_from_target=pose, goal=start.goal + shift, scene_from_approach=approach)
 
     def on_episode_start(self, context: TaskContext) -> None:  # noqa: B027
-        """Create the records that the episode keeps."""
+        """Initialize any history that the task keeps during an episode."""
 
     def on_physics_step(self, start: InitialState) -> None:  # noqa: B027
         """Record any history that the success rule needs. This is called after each physics step."""

@@ -57,7 +57,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def lock_run_folder(folder: Path, about: Mapping[str, Any]) -> Iterator[bool]:
-    """Lock `folder`, and yield whether it holds earlier work, which must match the description `about`."""
+    """Lock `folder`, and yield whether it holds a run to resume. That run's options must match `about`."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         handle = lock_folder(folder)

@@ -55,7 +55,7 @@ def _plot_learning_curves(rows: Sequence[CurveRow]) -> Figure:
 
 
 def _plot_adr_ranges(rows: Sequence[CurveRow], adr: ADR) -> Figure:
-    """Plot each parameter's range over training. One that applies to several objects shows the first."""
+    """Plot each ADR parameter's range over training, for the first object if it applies to several."""
     panel_rows = -(-len(adr.keys) // PANEL_COLUMNS)
     figure = Figure(figsize=(2.6 * PANEL_COLUMNS, 1.7 * panel_rows + 0.5), dpi=110, layout="constrained")
     panels = figure.subplots(panel_rows, PANEL_COLUMNS, squeeze=False).ravel()

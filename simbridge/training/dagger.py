@@ -113,7 +113,7 @@ def _run_labeled_rollout(
     teacher: PolicyRunner,
     env: Simulation,
 ) -> tuple[Examples, bool]:
-    """Roll out a mix of teacher and student, and return the teacher-labeled examples and the success."""
+    """Roll out teacher and student in turns. Return teacher-labeled examples, and whether it succeeded."""
     student = _build_student(spec, weights)
     env.set_interface(replace(teacher.interface, observations=(), image_size=spec.image_size))
     env.reset(seed=seed, options={"conditions": conditions})

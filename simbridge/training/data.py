@@ -37,7 +37,7 @@ Examples = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class DataSource:
-    """A data set to train on, with the user's description of it if it is real."""
+    """A data set to train on, with the user's column renames and action space for real-robot data."""
 
     dataset: Dataset
     is_real: bool

@@ -296,7 +296,7 @@ def add_demonstrations(
 def _make_transitions(
     learner: SB3Learner, spec: TrainedPolicySpec, episode: Demonstration
 ) -> tuple[np.ndarray, ...]:
-    """Return n-step `ReplayBufferSamples` fields. A failure's last step has no next state and is dropped."""
+    """Return a demonstration's n-step transitions as `ReplayBufferSamples` fields, for SAC's batches."""
     assert episode.rewards is not None
     vectors, gamma = learner.env.encode_observations(episode.observations), learner.model.gamma
     moves = features.encode_actions(spec, episode.observations, episode.actions[:, None])[:, 0]

@@ -187,7 +187,7 @@ def _make_rl_learner(
 
 
 def choose_horizon(config: TrainingConfig, task: type[Task], sources: Sequence[DataSource]) -> float:
-    """Return the configured horizon, or else a short one in which the expert, teacher and data finish."""
+    """Return the configured horizon, or else the longest that the task, teacher or demonstrations need."""
     if config.horizon is not None:
         return config.horizon
     horizons = [task.training_horizon(), _find_teacher_horizon(config.teacher, task)]
@@ -197,7 +197,7 @@ def choose_horizon(config: TrainingConfig, task: type[Task], sources: Sequence[D
 
 
 def _find_teacher_horizon(teacher: str | None, task: type[Task]) -> float:
-    """Return the horizon that a teacher from `train` was trained with, or else the task's."""
+    """Return a teacher's time limit: the horizon that `train` recorded for it, or else the task's."""
     if teacher in (None, "expert"):
         return task.training_horizon()
     spec_file = Path(str(teacher)).expanduser() / SPEC_FILE

@@ -1,1 +1,1 @@
-"""Turn what a user points at into a movable object, using only the stored scene."""
+"""Make a movable object from a part of a stored scene that the user selects, without the original scan."""

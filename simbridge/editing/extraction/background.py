@@ -30,7 +30,7 @@ SHADOWLESS_LIGHT = Light(to_lamp=[0, 0, 1], lamp_radius=1, lamp_share=[0, 0, 0],
 
 
 def take_splats(draft: Draft, body: RigidBody, cloud: SurfacePoints, on_objects: bool) -> Gaussians:
-    """Cut an object's splats and shadow out of the background, inpaint it, and return them in scene frame."""
+    """Cut an object and its shadow out of the background, inpaint the hole, and return its splats."""
     manifest, voxel = draft.manifest, draft.manifest.built_from.voxel_size_m
     path = draft.folder / manifest.background.splats
     casters = fit_shadow_casters(body.mesh.vertices) if manifest.light else []
@@ -63,7 +63,7 @@ def clear_collision(draft: Draft, body: RigidBody, cloud: SurfacePoints) -> None
 
 
 def drop_shelves_on(draft: Draft, cloud: SurfacePoints) -> None:
-    """Remove the secondary supports that were really horizontal faces of the object."""
+    """Remove the secondary support surfaces that are really horizontal faces of the extracted object."""
     reach = FRAGMENT_RADIUS_VOXELS * draft.manifest.built_from.voxel_size_m
     footprint = shapely.multipoints(cloud.points[:, :2]).convex_hull.buffer(reach)
 
@@ -78,7 +78,7 @@ def drop_shelves_on(draft: Draft, cloud: SurfacePoints) -> None:
 
 
 def snap_to_support(draft: Draft, height: float, place: np.ndarray) -> float:
-    """Return the height of the support under a place if that is about `height`, and otherwise `height`."""
+    """Return the height of a support near `height` at the (x, y) `place`, or else `height` unchanged."""
     support = find_support(draft, np.array([*place[:2], height]))
     return height if support is None else support.scene_from_support[2][3]
 

@@ -1,4 +1,4 @@
-"""Apply an `[[extract]]` correction: select surface, complete the shapes, divide the splats, and store."""
+"""Apply an `[[extract]]` correction: select a surface, complete its shape, and store it as an object."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -62,12 +62,12 @@ class _Target:
 def extract_object(
     draft: Draft, request: Extract, expected_bounds: Sequence[Sequence[float]] | None = None
 ) -> np.ndarray:
-    """Make an object of what `request` points at. A refusal leaves the draft as it was.
+    """Make a movable object of the part that `request` selects. An error leaves the draft unchanged.
 
     Args:
         draft: The scene.
         request: The correction.
-        expected_bounds: What an earlier run of the same correction returned. Another object is then refused.
+        expected_bounds: The bounds from an earlier run of this correction. A different object is refused.
 
     Returns:
         The (2, 3) bounds of the object in the scene frame.
@@ -131,7 +131,7 @@ def _find_camera(draft: Draft, picture: int, pixel: list[int]) -> Camera:
 
 
 def _locate_pixel(view: DepthView, pixel: list[int]) -> np.ndarray:
-    """Return the point that a pixel shows. On an object's outline, a pixel nearby gives the depth."""
+    """Back-project a pixel to a 3D point. If it has no depth, use the nearest pixel that has."""
     known = np.argwhere(view.depth > 0)[:, ::-1]
     gaps = np.linalg.norm(known - pixel, axis=1)
     if gaps.min(initial=np.inf) > MAX_DEPTH_GAP_PIXELS:
@@ -161,7 +161,7 @@ def _make_primitive(draft: Draft, corners: np.ndarray, voxel: float) -> Solid:
 
 
 def _find_sources(draft: Draft, target: _Target) -> dict[int, SceneObject]:
-    """Return the existing objects that the selection takes surface from, keyed by owner index."""
+    """Return the existing objects that overlap the selection, keyed by their index in `rescan.entries`."""
     owners = np.unique(target.rescan.owners[target.selected]).tolist()
     sources = {owner: target.rescan.entries[owner] for owner in owners if owner != BACKGROUND_OWNER}
     for entry in sources.values():
@@ -173,7 +173,7 @@ def _find_sources(draft: Draft, target: _Target) -> dict[int, SceneObject]:
 def _find_whole_fixture(
     draft: Draft, request: Extract, target: _Target, sources: dict[int, SceneObject]
 ) -> SceneObject | None:
-    """Return the fixture that the selection covers entirely, if any. Refuse a whole movable object."""
+    """Return the fixture that the selection covers entirely, if any. Refuse to cover a movable object."""
     if (
         request.shape is not None
         or len(sources) != 1
@@ -194,7 +194,7 @@ def _find_whole_fixture(
 def _complete_shapes(
     draft: Draft, name: str, target: _Target, sources: dict[int, SceneObject], device: torch.device
 ) -> dict[str, Solid]:
-    """Return solids by name: first the new object, and then what remains of each source object."""
+    """Return closed shapes by name: the new object's, then the remainder of each object it is cut from."""
     rescan, shape, surface = target.rescan, target.shape, target.rescan.surface
     instances = {name: shape} if isinstance(shape, Instance) else {}
     beside = {}
@@ -228,7 +228,7 @@ def _complete_shapes(
 
 
 def _mark_floor(draft: Draft, solid: Solid) -> Solid:
-    """Return the solid with the height of the support that it stands on, if it stands on one."""
+    """Return the solid with `floor` set to the height of the support that it stands on, if any."""
     support = background.find_support(draft, solid.scene_from_object[:3, 3])
     return solid if support is None else replace(solid, floor=support.scene_from_support[2][3])
 
@@ -247,7 +247,7 @@ def _check_bounds(points: np.ndarray, expected: Sequence[Sequence[float]] | None
 
 
 def _save_solids(draft: Draft, solids: dict[str, Solid], sources: list[SceneObject], target: _Target) -> None:
-    """Replace the source objects with the solids, of which the first is the new object."""
+    """Store the solids as objects, in place of `sources`. The first solid is the newly extracted object."""
     surface = target.rescan.surface
     voxel = draft.manifest.built_from.voxel_size_m
     clouds = [solid.to_surface_points() for solid in solids.values()]
@@ -316,7 +316,7 @@ def _trim_overlaps(draft: Draft, bodies: list[RigidBody], neighbors: list[SceneO
 def _distribute_splats(
     draft: Draft, sources: list[SceneObject], clouds: list[SurfacePoints]
 ) -> list[list[Gaussians]]:
-    """Assign each splat of the sources to the nearest new surface. Drop those that now lie in empty space."""
+    """Assign each splat of `sources` to the nearest surface in `clouds`, and drop splats in empty space."""
     voxel = draft.manifest.built_from.voxel_size_m
     shares: list[list[Gaussians]] = [[] for _ in clouds]
     for entry in sources:

@@ -36,7 +36,7 @@ class Hypothesis:
     masks: list[tuple[Keyframe, np.ndarray]]
 
     def to_silhouettes(self, surface: SceneSurface, selected: np.ndarray) -> list[Silhouette]:
-        """Return silhouettes of the masks that cover the selection. Other raised surface may occlude it."""
+        """Return a silhouette for each view whose mask covers `selected`, with other objects as occluders."""
         silhouettes = []
         for keyframe, mask in self.masks:
             own = keyframe.lookup(selected, 0) > 0
@@ -49,12 +49,12 @@ class Hypothesis:
 def propose_objects(
     sam: Sam, keyframes: Sequence[Keyframe], pixel: np.ndarray, surface: SceneSurface, eligible: np.ndarray
 ) -> list[Hypothesis]:
-    """Mask a pixel of the first keyframe, find each mask again in the others, and let the views vote.
+    """Return candidate objects at a pixel: SAM's masks, tracked across views and fused by vertex voting.
 
     Args:
         sam: The model.
-        keyframes: The view that was pointed in, and then others.
-        pixel: The (x, y) that was pointed at.
+        keyframes: The view that the user clicked in, followed by other views.
+        pixel: The clicked (x, y) in the first keyframe.
         surface: The fused surface.
         eligible: A (V,) mask of the vertices that may be selected.
     """
@@ -117,7 +117,7 @@ def _show_same_surface(silhouettes: Sequence[Silhouette], surface: SceneSurface)
 
 
 class _VisibleVertices:
-    """The eligible vertices that one keyframe sees."""
+    """The selectable vertices of the fused surface that one keyframe sees."""
 
     def __init__(self, keyframe: Keyframe, surface: SceneSurface, eligible: np.ndarray) -> None:
         self.keyframe = keyframe
@@ -130,7 +130,7 @@ class _VisibleVertices:
 
 
 class _MaskTrack:
-    """The votes for one of SAM's masks, gathered view by view."""
+    """One SAM mask tracked across views, with each vertex's votes for being inside or outside it."""
 
     def __init__(self, view: _VisibleVertices, proposal: Proposal) -> None:
         self.inside, self.outside = np.zeros((2, len(view.visible)))
@@ -140,7 +140,7 @@ class _MaskTrack:
         self._vote(view, proposal.mask, 1.5)  # The user's own view breaks ties.
 
     def extend(self, view: _VisibleVertices, proposals: Sequence[Proposal]) -> None:
-        """Add the proposal that agrees best with the votes so far, on the vertices that both have seen."""
+        """Add the votes of this view's SAM mask that has the best IoU with the vertices selected so far."""
         expected = view.visible & (self.inside > self.outside)
         if not proposals or expected.sum() < MIN_VERTICES:
             return
@@ -153,7 +153,7 @@ class _MaskTrack:
             self._vote(view, proposals[best].mask, ious[best])
 
     def to_hypothesis(self, vertices: np.ndarray, eligible: np.ndarray) -> Hypothesis:
-        """Decide each vertex by its votes, or by those of the nearest vertex that has any."""
+        """Select vertices by majority vote. A vertex without votes follows its nearest voted neighbor."""
         voted = self.inside + self.outside > 0
         selected = np.zeros(len(vertices), bool)
         nearest = KDTree(vertices[voted]).query(vertices[eligible])[1]
@@ -168,7 +168,7 @@ class _MaskTrack:
 
 
 def _choose_prompts(shown: np.ndarray) -> list[np.ndarray]:
-    """Return the innermost pixel of a mask as one prompt, and a few well-spread inner pixels as another."""
+    """Return two SAM prompts for a mask: its innermost pixel, and a few well-spread inner pixels."""
     closed = cv2.morphologyEx(shown.astype(np.uint8), cv2.MORPH_CLOSE, np.ones((3, 3)))
     depths = cv2.distanceTransform(closed, cv2.DIST_L2, 3)
     inner = np.argwhere(depths >= 0.5 * depths.max())

@@ -25,16 +25,16 @@ LEDGE_WIDTH_M = 0.025  # The object beneath another is sought this far around th
 def find_remainder(
     surface: SceneSurface, own: np.ndarray, selected: np.ndarray, mesh: Triangles
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the indices of the vertices that a selection leaves of an object.
+    """Return the indices of an object's vertices that remain when the selected ones are removed.
 
     Args:
         surface: The fused surface.
         own: A (V,) mask of the object's vertices.
-        selected: A (V,) mask of those that are taken.
+        selected: A (V,) mask of the vertices to remove.
         mesh: The object's closed mesh, in the scene frame.
 
     Returns:
-        The core, which lacks stray splats and the selection's blurred rim, and the core with its own border.
+        The core (without small fragments or vertices near the selection), and the core plus its border.
     """
     vertices, rim = surface.vertices, RIM_VOXELS * surface.voxel
     rest = own & surface.raised & ~selected
@@ -49,7 +49,7 @@ def find_remainder(
 
 
 def are_stacked(first: Instance, second: Instance, voxel: float) -> bool:
-    """Tell whether one object stands on the other, whose surface then surrounds most of its footprint."""
+    """Return whether one object stands on the other, which then spans over half of its footprint."""
     for lower, upper in ((first, second), (second, first)):
         outline = shapely.multipoints(upper.points[:, :2]).convex_hull
         below = lower.points[lower.points[:, 2] < np.quantile(upper.points[:, 2], 0.02) + voxel, :2]
@@ -62,10 +62,10 @@ def are_stacked(first: Instance, second: Instance, voxel: float) -> bool:
 def cut_away(
     mesh: Triangles, taken: Triangles, rows: np.ndarray, rescan: Rescan, floor: float, device: torch.device
 ) -> Solid | None:
-    """Remove from an object's shape a part that stood beside the rest. Return None if nothing remains.
+    """Subtract an extracted part from an object's shape. Return the remainder, or None if it is empty.
 
-    The rest may be several things, so completing it as one would fill the hidden space between them. It keeps
-    its shape instead, except near the part, where only the volume under its own surface stays.
+    The remainder may be several objects, and shape completion would fill the gaps between them. It therefore
+    keeps its shape, except near the part, where only the volume under its own surface stays.
 
     Args:
         mesh: The object's closed mesh, in the scene frame like the other arguments.

@@ -33,7 +33,7 @@ SIGMAS_PER_MEDIAN = 1.48  # Converts a median absolute deviation to a standard d
 
 @dataclass(frozen=True)
 class Rescan:
-    """The surface around a place, as the scene's splats show it."""
+    """A local surface that is fused from renders of the scene's splats, with each vertex's object."""
 
     views: list[DepthView]
     surface: SceneSurface
@@ -77,7 +77,7 @@ def read_scene_mesh(draft: Draft, entry: SceneObject) -> Triangles:
 def rescan_around(
     draft: Draft, views: list[DepthView], center: np.ndarray, radius: float, device: torch.device
 ) -> Rescan:
-    """Fuse the surface within at least `radius` of `center`, with the whole of any object that is there.
+    """Fuse the views into a surface that covers `radius` around `center`, and all of any object there.
 
     Raises:
         InputError: If no view shows a surface there.

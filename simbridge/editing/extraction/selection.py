@@ -47,7 +47,7 @@ class Selection:
 
 
 def select_in_box(rescan: Rescan, box: np.ndarray, device: torch.device) -> Selection:
-    """Select the raised surface in a (2, 3) box, or else a transparent object that is triangulated there."""
+    """Select the surface above the support in a (2, 3) box, or else a transparent object in that box."""
     selected = _find_contents(rescan, box)
     rises = _rises_above_support(rescan.surface, selected)
     if rises and (selection := _to_selection(rescan.surface, selected)):
@@ -135,7 +135,7 @@ def _select_from_seed(
 def _rank_hypotheses(
     rescan: Rescan, hypotheses: list[Hypothesis], eligible: np.ndarray, seed: int
 ) -> Iterator[Hypothesis]:
-    """Yield selections, best first: SAM masks bounded by creases, geometric segments, then any SAM mask."""
+    """Yield candidate selections: SAM masks bounded by creases, geometric segments, then all SAM masks."""
     surface, scored = rescan.surface, []
     for hypothesis in hypotheses:
         selected = _clean_selection(surface, hypothesis.selected, eligible, seed)
@@ -159,7 +159,7 @@ def _rank_hypotheses(
 
 
 def _clean_selection(surface: SceneSurface, mask: np.ndarray, eligible: np.ndarray, seed: int) -> np.ndarray:
-    """Drop a selection's small detached pieces, and add the thin rim and small islands that it leaves."""
+    """Remove small detached pieces from a vertex mask, and add thin rims and small holes next to it."""
     faces = surface.mesh.faces
     if not mask.any():
         return mask
@@ -234,7 +234,7 @@ def _select_transparent_object(
 
 
 def _find_contents(rescan: Rescan, box: np.ndarray) -> np.ndarray:
-    """Return a mask of the raised vertices in a box, without the slivers that it cuts off its neighbors."""
+    """Return a mask of a box's vertices above the support, without slivers of neighboring objects."""
     surface = rescan.surface
     selected = surface.raised & _is_inside(surface.vertices, box)
     count = selected.sum()
@@ -250,7 +250,7 @@ def _is_inside(points: np.ndarray, box: np.ndarray) -> np.ndarray:
 
 
 def _is_behind_surface(surface: SceneSurface, point: np.ndarray) -> bool:
-    """Tell whether a point lies behind the nearest raised surface, and so within something."""
+    """Return whether a point is inside an object, judged by the normal of the nearest object vertex."""
     rows = np.flatnonzero(surface.raised)
     if not len(rows) or point[2] <= surface.margin:
         return False
@@ -273,7 +273,7 @@ def _find_best_view(rescan: Rescan, point: np.ndarray) -> tuple[DepthView, np.nd
 
 
 def _render_keyframes(rescan: Rescan, first: DepthView, subject: np.ndarray) -> list[Keyframe]:
-    """Return `first`, and then other views of `subject` in order of their distance from it."""
+    """Render keyframes for the view `first`, then for other views of `subject`, nearest to `first` first."""
     others = [view for view in choose_views(rescan.views, subject, MASKED_VIEWS) if view is not first]
     pose = first.world_from_camera
     others.sort(key=lambda view: float(np.linalg.norm((view.world_from_camera - pose)[:, 3])))

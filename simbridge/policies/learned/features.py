@@ -48,7 +48,7 @@ def encode_observations(spec: TrainedPolicySpec, batch: Arrays) -> dict[str, np.
 
 
 def compute_base_from_axes(spec: TrainedPolicySpec, batch: Arrays) -> np.ndarray:
-    """Return the (N, 3, 3) rotations from the network's axes to the robot's base frame."""
+    """Return (N, 3, 3) rotations from the network's frame (base, tool or goal) to the robot's base frame."""
     if spec.axes == "tool":
         return Rotation.from_quat(batch["tool_pose"][:, 3:]).as_matrix()
     rotvecs = np.zeros((len(batch["tool_pose"]), 3))
@@ -91,7 +91,7 @@ def _crop_and_resize(image: np.ndarray, shape: list[int], interpolation: int) ->
 
 
 def _select_nearest_points(offsets: np.ndarray, count: int) -> np.ndarray:
-    """Resample each cloud to the `count` points used in training, and keep those nearest to the tool."""
+    """Resample each cloud to `count` points, and keep the `MAX_CLOUD_POINTS` nearest to the end effector."""
     offsets = offsets[:, np.linspace(0, offsets.shape[1] - 1, count).astype(int)]
     order = np.argsort((offsets**2).sum(axis=2), axis=1, kind="stable")[:, :MAX_CLOUD_POINTS]
     return np.take_along_axis(offsets, order[..., None], axis=1)

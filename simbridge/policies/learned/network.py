@@ -81,7 +81,7 @@ class PolicyNetwork(nn.Module):
         self.register_buffer("move_scale", torch.ones(output_size))
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """Return relative motions of shape (N, horizon, values), which `decode_actions` makes actions of."""
+        """Return (N, horizon, values) relative motions, which `decode_actions` converts to actions."""
         codes = [encoder(inputs[name]) for name, encoder in zip(self._encoded, self.encoders, strict=True)]
         vector = inputs[features.VECTOR_KEY] - self.vector_mean
         output = self.head(self.trunk(torch.cat([vector, *codes], dim=1)))
