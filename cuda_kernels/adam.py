@@ -16,7 +16,7 @@ ADAM_EPSILON = 1e-15  # Gradients of a mean over pixels are tiny; the usual 1e-8
 
 
 class VisibleAdam:
-    """An optimizer that keeps its own copy of the Gaussians, and updates it in place."""
+    """An Adam optimizer that keeps its own copy of the Gaussians, and updates that copy in place."""
 
     def __init__(self, gaussians: Gaussians) -> None:
         self.gaussians = gaussians.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))

@@ -1,4 +1,4 @@
-"""Render batches of 8-bit views of rigidly moving Gaussians, without gradients, for the simulator."""
+"""Render batches of 8-bit images of rigidly moving Gaussians, without gradients, for the simulator."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class BatchRenderer:
         self._moving = self.gaussians[static_count:], self.bodies[static_count:]
 
     def cache_static_layer(self, view: Views) -> StaticLayerCache:
-        """Prerender body 0 for a camera that is fixed to it. The other bodies' poses are ignored."""
+        """Prerender the static body 0 for one fixed camera. The other bodies' poses are ignored."""
         if len(view) != 1:
             raise ValueError(f"A static layer is for one view, not {len(view)}.")
         self._check_body_count(view)

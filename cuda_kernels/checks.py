@@ -1,4 +1,4 @@
-"""Run the known-answer checks, which between them launch every kernel."""
+"""Run the known-answer checks, which compare every kernel's output with a reference."""
 
 import re
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class CheckResult:
 
 
 def run_check(name: str, device: torch.device, workload: Workload = REALISTIC_WORKLOAD) -> CheckResult:
-    """Run one of `CHECKS` in this process. An exception is a failure."""
+    """Run the check `name` of `CHECKS` in this process. An exception gives a failed result."""
     try:
         error = CHECKS[name](device, workload)
     except Exception as exception:

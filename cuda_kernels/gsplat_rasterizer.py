@@ -46,7 +46,7 @@ def check_compiled() -> None:
 
 
 def to_gsplat_cameras(views: Views, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return (V, 4, 4) poses of body 0 and (V, 3, 3) intrinsics, with pixel centers at half integers."""
+    """Return (V, 4, 4) camera_from_body of body 0, and (V, 3, 3) intrinsics in gsplat's convention."""
     views = views.to(device)
     poses, intrinsics = (torch.eye(side, device=device).repeat(len(views), 1, 1) for side in (4, 3))
     poses[:, :3] = views.camera_from_body[:, 0]

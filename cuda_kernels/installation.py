@@ -14,7 +14,7 @@ def get_cache_home() -> Path:
 
 
 def format_install_command(extra: str, keep_torch: bool = False) -> str:
-    """Return a pip command for an extra. It lists the requirements, since simbridge's source may be gone.
+    """Return the pip command that installs an extra's requirements, even if simbridge's source is gone.
 
     With `keep_torch`, the command pins the installed PyTorch instead of the version that the extra requires.
     """

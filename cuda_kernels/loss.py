@@ -26,9 +26,10 @@ def compute_color_loss(image: Tensor, target: Tensor, ssim_share: float = 0.2) -
 def compute_depth_gradient(
     rendering: Rendering, target: Tensor, weight: float, knee: float
 ) -> tuple[Tensor, Tensor]:
-    """Differentiate weight * mean(huber(blended depth / target - opacity)) by opacity and blended depth.
+    """Return the depth loss's gradients with respect to opacity and to blended depth.
 
-    The Huber loss has slope 1 beyond a relative error of `knee`. Pixels where `target` is 0 add nothing.
+    The loss is weight * mean(huber(blended depth / target - opacity)). The Huber loss has slope 1 beyond a
+    relative error of `knee`. Pixels where `target` is 0 add nothing.
     """
     opacity = rendering.opacity
     if target.shape != opacity.shape:

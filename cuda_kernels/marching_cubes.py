@@ -24,7 +24,7 @@ def _list_edges(face: list[int]) -> list[int]:
 
 
 def _trace_loops(case: int) -> list[list[int]]:
-    """Return the surface's boundaries as cycles of edges. Diagonal inside corners of a face stay apart."""
+    """Return the isosurface's polygons in a cube as cycles of edge ids. `case` marks inside corners."""
     following = {}
     for face in _list_faces():
         inside, edges = [case >> corner & 1 for corner in face] * 2, _list_edges(face) * 2
@@ -40,7 +40,7 @@ def _trace_loops(case: int) -> list[list[int]]:
 
 
 def _triangulate_loop(loop: list[int]) -> list[int]:
-    """Fan-triangulate a loop without any diagonal in a cube's face, where a neighbor might repeat it."""
+    """Fan-triangulate a cycle of edge ids. No diagonal may lie in a cube face, which a neighbor shares."""
     faces = [set(_list_edges(face)) for face in _list_faces()]
     turns = (loop[k:] + loop[:k] for k in range(len(loop)))
     ring = next(r for r in turns if not any({r[0], edge} <= face for edge in r[2:-1] for face in faces))

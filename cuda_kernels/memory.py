@@ -11,7 +11,7 @@ MAX_UNCHECKED_BYTES = 1 << 28
 
 @contextmanager
 def guard_allocation(size: int, device: torch.device, label: str) -> Iterator[None]:
-    """Raise `MemoryError` if the roughly `size` bytes that the `with` block allocates do not fit."""
+    """Raise `MemoryError` if the `with` block's allocation of about `size` bytes does not fit."""
     message = (
         f"{label} need {size / 1e9:.1f} GB, which {device} does not have free. "
         "Draw fewer views at once, smaller images or fewer Gaussians."

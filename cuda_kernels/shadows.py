@@ -27,7 +27,7 @@ class ShadowCaster(NamedTuple):
 
 
 class Lighting(NamedTuple):
-    """A lamp and a uniform sky. Each share is an RGB fraction of the light on an open, level surface."""
+    """A lamp and a uniform sky. Each `_share` is its RGB fraction of the light on unshaded level ground."""
 
     to_lamp: Sequence[float]  # A unit vector in body 0's frame, where z is up.
     lamp_radius: float  # Radians.
@@ -36,7 +36,7 @@ class Lighting(NamedTuple):
     inverse_lamp_distance: float = 0.0  # From body 0's origin, in 1/m. At 0 the lamp's rays are parallel.
 
     def compute_gains(self, occlusion: np.ndarray) -> np.ndarray:
-        """Return (N, 3) color gains, given the (N, 2) result of `Shadows.compute_occlusion`."""
+        """Return the (N, 3) RGB multipliers that darken points, from `Shadows.compute_occlusion`'s result."""
         return np.sqrt((1 - occlusion @ np.array([self.lamp_share, self.sky_share])).clip(0))
 
 
@@ -66,7 +66,7 @@ class Shadows:
     def compute_occlusion(
         self, points: np.ndarray, bodies: np.ndarray, world_from_body: np.ndarray
     ) -> np.ndarray:
-        """Return the (N, 2) occluded fractions of the lamp and the sky, at world points on `bodies`."""
+        """Return the (N, 2) fractions of lamp and sky hidden from world points, which lie on `bodies`."""
         device = self.light.device
         positions, poses = (
             torch.from_numpy(np.array(array, np.float32, order="C")).to(device)

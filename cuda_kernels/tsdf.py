@@ -54,7 +54,7 @@ def check_images(depth: Image, confidence: Image, color: Image | None) -> None:
 
 
 class DeviceView:
-    """A `DepthView` as the kernels read it. Contiguous tensors that are on `device` are not copied."""
+    """A `DepthView` packed into tensors on `device`. Contiguous tensors already there are not copied."""
 
     height: int
     width: int
@@ -168,7 +168,7 @@ class TsdfVolume:
 
     @property
     def voxels(self) -> Tensor:
-        """A writable (blocks, PLANES, 512) tensor. Its distances are in units of the truncation."""
+        """The writable (blocks, PLANES, 512) voxel data. Distances are in units of the truncation."""
         return self._allocate_voxels(self._table.count)[: self._table.count]
 
     def keys(self) -> np.ndarray:
@@ -204,7 +204,7 @@ class TsdfVolume:
         self._table.search_each(views, self._integrate)
 
     def carve(self, view: DepthView | DeviceView) -> None:
-        """Fuse a frame into every existing block, which records all the free space that it sees."""
+        """Fuse a frame into every allocated block, so that free space far from surfaces is recorded too."""
         count = self._table.count
         self._run("carve", count * BLOCK_VOXELS, *self._make_arguments(self._move_to_device(view), count))
 
@@ -241,7 +241,7 @@ class TsdfVolume:
         return view
 
     def _allocate_voxels(self, blocks: int) -> Tensor:
-        """Return storage for at least `blocks`. It grows lazily, so reserving many frames copies nothing."""
+        """Grow the voxel storage to hold at least `blocks` blocks, and return it."""
         if blocks > self._voxels.shape[0]:
             with guard_block_allocation(blocks, blocks * BLOCK_BYTES, self.device):
                 grown = self._voxels.new_zeros(blocks, PLANES, BLOCK_VOXELS)
@@ -284,7 +284,7 @@ def guard_block_allocation(blocks: float, size: int, device: torch.device) -> It
 
 
 class BlockTable:
-    """The hash table of csrc/common/block_table.h. Slots are permanent. On a GPU their order varies."""
+    """A hash table from a voxel block's key to its storage slot, which never changes (block_table.h)."""
 
     count: int
     capacity: int
@@ -308,7 +308,7 @@ class BlockTable:
         self._rebuild(required, max(self.capacity, len(required)))
 
     def search_each(self, frames: Sequence[Frame], search: Callable[[Frame], None]) -> None:
-        """Call `search`, which launches one kernel, on each frame. Grow the table and retry if it fills."""
+        """Run the kernel launcher `search` on each frame. If the block table fills, grow it and retry."""
         done = 0
         while done < len(frames):
             first_stamp = self.stamp + 1
@@ -345,16 +345,16 @@ class BlockTable:
 
 
 def _find_neighbors(keys: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Return the (blocks, 8) slots of the blocks at each corner's offset, or -1. `order` sorts the keys."""
+    """Return the (blocks, 8) slots of each block's 2x2x2 neighborhood, or -1. `order` sorts `keys`."""
     required = keys[:, None] + _CORNERS @ KEY_STEPS
     slots = order[np.minimum(np.searchsorted(keys[order], required), len(keys) - 1)]
     return np.where(keys[slots] == required, slots, -1)
 
 
 def _to_running_totals(counts: Tensor, order: Tensor) -> int:
-    """Sum (blocks, 512) counts in place, and return the total.
+    """Replace (blocks, 512) counts by their cumulative sum in place, and return the total.
 
-    Blocks are taken in `order`, so that the mesh does not depend on which was given which slot.
+    Blocks are summed in `order`, so that the mesh does not depend on the order of their allocation.
     """
     totals = counts.cumsum_(1)[order, -1].long()
     starts = torch.empty_like(totals)

@@ -48,7 +48,7 @@ class Views:
         return Views(self.pinholes, torch.from_numpy(poses), self.width, self.height)
 
     def share_camera_with(self, view: "Views") -> bool:
-        """Return whether all these views see body 0 exactly as the single `view` does."""
+        """Return whether every view has the image size, intrinsics and pose of body 0 that `view` has."""
         pairs = ((self.pinholes, view.pinholes), (self.camera_from_body[:, 0], view.camera_from_body[:, 0]))
         return (self.width, self.height) == (view.width, view.height) and all(
             (ours.numpy(force=True) == theirs.numpy(force=True)).all() for ours, theirs in pairs
@@ -99,7 +99,7 @@ class CameraImages:
 
 
 def check_body_indices(bodies: Tensor | None, count: int, body_count: int, device: torch.device) -> Tensor:
-    """Validate the body indices of `count` Gaussians, and return them as int32. None gives zeros."""
+    """Validate the body indices of `count` Gaussians and return them as int32, or zeros for None."""
     # On the CPU these use NumPy, which leaves PyTorch's threads asleep.
     if bodies is None:
         if device.type == "cpu":

@@ -30,10 +30,10 @@ class BuildConfig:
     force: bool = False
 
     def hash_inputs(self, robot: object = None) -> BuildInputs:
-        """Return the settings and files that decide the scene. `robot` identifies its robot, if any."""
+        """Return the hashed settings and files that determine the scene. `robot` identifies its robot."""
         settings = {name: getattr(self, name) for name in HASHED_FIELDS}
         return BuildInputs.collect(self.scan, self.out, {**settings, "robot": robot, **self.scan_options})
 
     def is_fallback(self, segmenter: str) -> bool:
-        """Tell whether `segmenter` replaced the requested one, as "geometry" does without SAM's weights."""
+        """Tell whether the build used "geometry" as `segmenter` although another one was requested."""
         return segmenter == "geometry" and self.segmenter != "geometry"

@@ -151,7 +151,7 @@ def _load_depth(scan: Scan, index: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _estimate_poses(scan: Scan, depth: float) -> Scan:
-    """Return the scan with poses. A long one is tracked on a subsample, which is less reliable."""
+    """Return the scan with poses, tracking the camera if it has none. A long scan is subsampled first."""
     step = -(-len(scan) // MAX_TRACKED_FRAMES)
     if step == 1 or scan.poses is not None:
         return ensure_poses(scan, depth)

@@ -95,7 +95,7 @@ class _TileLists(NamedTuple):
 
 
 class CpuBackend:
-    """A `Backend` that uses NumPy between kernels, since PyTorch's idle threads would spin on its cores."""
+    """The CPU `Backend`. It uses NumPy between kernels, since PyTorch's idle threads would waste cores."""
 
     batch_splats = 1 << 19
 

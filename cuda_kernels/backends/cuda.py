@@ -131,7 +131,7 @@ class CudaBackend:
     def _make_sorted_lists(
         self, projection: Projection, static: _TileLists | None = None
     ) -> tuple[_TileLists, Tensor]:
-        """Return each tile's sorted list and a spare buffer. Non-empty lists have room to merge `static`."""
+        """Return each tile's depth-sorted splats and a spare buffer, with room to merge in `static`."""
         views, count = projection.view_count, projection.gaussian_count
         first = 0 if static is None else static.footprints.shape[1]
         if first + count > MAX_GAUSSIANS:

@@ -1,4 +1,4 @@
-"""The interface of a backend, and the choice of one. Its tensors are contiguous and on its device."""
+"""The `Backend` interface and `get_backend`. Tensors must be contiguous and on the backend's device."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -21,11 +21,11 @@ class BackendUnavailableError(RuntimeError):
 
 
 class KernelLaunchError(RuntimeError):
-    """A CUDA kernel could not be compiled, loaded or launched. The message names it and the cause."""
+    """A CUDA kernel could not be compiled, loaded or launched. The message names kernel and cause."""
 
 
 class Projection(NamedTuple):
-    """Gaussians and the views of them, in the order of SB_PROJECTION_PARAMETERS (csrc/common/project.h)."""
+    """The projection kernel's arguments, ordered as SB_PROJECTION_PARAMETERS (csrc/common/project.h)."""
 
     gaussian_count: int
     means: Tensor
@@ -45,14 +45,14 @@ class Projection(NamedTuple):
 
 
 class Backend(Protocol):
-    # The most Gaussians times views for one call of `draw`. A larger batch is rendered in parts.
+    # The limit on Gaussians times views in one call of `draw`. A larger batch is rendered in parts.
     batch_splats: int
 
     def each(self, kernel: str, count: int, *arguments: KernelArgument) -> None:
         """Run an element-wise kernel on `count` items."""
 
     def render(self, projection: Projection, background: Sequence[float], images: Sequence[Tensor]) -> Any:
-        """Fill the images of a `Rendering`, and return what `render_backward` needs."""
+        """Render into `images`, the tensors of a `Rendering`, and return what `render_backward` needs."""
 
     def render_backward(
         self, projection: Projection, saved: Any, images: Sequence[Tensor], outputs: Sequence[Tensor]
@@ -65,16 +65,16 @@ class Backend(Protocol):
     def draw(
         self, projection: Projection, background: Sequence[float], images: Sequence[Tensor], static_layer: Any
     ) -> None:
-        """Fill the tensors of `CameraImages`.
+        """Render without gradients into `images`, the tensors of a `CameraImages`.
 
-        With a `static_layer`, the result is bit for bit the same as rendering its Gaussians together with
-        these.
+        With a `static_layer`, the result is bit for bit the same as rendering the layer's Gaussians together
+        with those of `projection`.
         """
 
     def color_loss(
         self, image: Tensor, target: Tensor, l1_gain: float, ssim_gain: float, gradient: Tensor
     ) -> Tensor:
-        """Fill `gradient` for (planes, H, W) images, and return partial sums of the loss."""
+        """Write the L1 + SSIM loss's gradient to `gradient`, and return partial sums of that loss."""
 
 
 def ceil_divide(dividend: int, divisor: int) -> int:

@@ -82,7 +82,7 @@ class _TorchStream:
 
 
 class NvrtcLauncher:
-    """A `Launcher` that caches kernels and streams, since launches dominate a small training step."""
+    """Launches CUDA kernels by name. Kernels and streams are cached, since launch overhead slows training."""
 
     def __init__(self, device: torch.device) -> None:
         self._index = torch.cuda.current_device() if device.index is None else device.index

@@ -60,7 +60,7 @@ def run_in_child(module: str, function: str, *arguments: str, timeout_seconds: f
 
 
 def _wait_or_kill(child: subprocess.Popen[bytes], timeout_seconds: float) -> int | None:
-    """Return the exit status, or None if the time ran out."""
+    """Wait for the child and return its exit status. On a timeout, kill it and return None."""
     try:
         return child.wait(timeout_seconds)
     except subprocess.TimeoutExpired:

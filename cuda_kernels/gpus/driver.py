@@ -1,6 +1,6 @@
 """Ask the NVIDIA driver for its version and its GPUs.
 
-PyTorch cannot say: a build for a newer CUDA than the driver's reports only that there is no GPU.
+PyTorch is not asked, because it reports only that there is no GPU if the driver is too old for it.
 """
 
 import ctypes
@@ -56,7 +56,7 @@ def format_version(version: Version) -> str:
 
 
 def query_driver() -> Driver:
-    """Return the driver with the GPUs that `CUDA_VISIBLE_DEVICES` leaves. Without a driver there are none."""
+    """Return the NVIDIA driver's versions and the visible GPUs. Without a driver, no GPU is listed."""
     return _query_in_child(DRIVER_LIBRARY, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 

@@ -38,7 +38,7 @@ class Toolchain:
 
 @cache
 def read_toolchain() -> Toolchain:
-    """Load NVRTC and return the versions of what is installed. This does not touch a GPU."""
+    """Load NVRTC and return the versions of PyTorch and the CUDA libraries, without touching a GPU."""
     torch_cuda = None if torch.version.cuda is None else _parse_version(torch.version.cuda)
     try:
         from cuda import bindings, core
@@ -78,7 +78,7 @@ def preload_nvrtc() -> None:
 
 
 def find_incompatibility(driver: Driver, gpu: Gpu, toolchain: Toolchain) -> str | None:
-    """Return why the kernels cannot run on `gpu` and what to do about it, or None if nothing is known."""
+    """Return why the kernels cannot run on `gpu` and how to fix it, or None if no problem is known."""
     if gpu.capability < MIN_CAPABILITY:
         needed = format_version(MIN_CAPABILITY)
         return f"The card is not supported: the kernels need compute capability {needed} or higher."

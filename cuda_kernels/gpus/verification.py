@@ -84,7 +84,7 @@ def report_checks(device: str) -> Iterator[dict[str, Any]]:
 
 
 def _lock_record(key: str, stack: ExitStack) -> TextIO | None:
-    """Open the file of stored results, and hold its lock, so that workers that start together check once.
+    """Open and lock the file of cached check results, so that only one of several workers runs the checks.
 
     Returns None if there is no writable cache. Each process then runs the checks itself.
     """
@@ -108,7 +108,7 @@ def _read_results(record: TextIO) -> tuple[CheckResult, ...] | None:
 
 
 def _write_results(record: TextIO, results: tuple[CheckResult, ...]) -> None:
-    """Store the results, unless the first failure was transient and so the next command should try again."""
+    """Cache the check results. After a transient failure, clear the cache file so that they run again."""
     failure = next((result for result in results if not result.passed), None)
     with suppress(OSError):  # A full disk only means that the checks run again.
         record.truncate(0)

@@ -14,7 +14,7 @@ PLANE_HEIGHT_M = 1.2  # The cameras are near the origin, and look along z.
 CAMERA_POSITIONS_M = ((0, 0, 0), (0.06, 0.02, 0.03), (-0.04, -0.05, -0.02))
 CONFIDENCES = (1.0, 0.5, 2.0)
 SHARED_HALF_SIZE_M = np.array([0.5, 0.35])  # Half the size of the rectangle that every frame sees.
-# It holds free space, the plane, the space behind it, and voxels that are outside the images.
+# This box holds free space, the plane, the space behind it, and voxels that are outside the images.
 CARVED_BOX_M = np.array([(-0.8, -0.3, 0.95), (0.3, 0.6, 1.3)])
 MAX_COMPARED_VOXELS = 200_000
 
@@ -40,7 +40,7 @@ def check_fusion(device: torch.device, workload: Workload) -> float:
 
 
 def check_carving(device: torch.device, workload: Workload) -> float:
-    """Fuse frames into all blocks of a box, as a build does, and compare voxels with the update rule."""
+    """Fuse frames into all blocks of a box, and return the voxels' error against a NumPy reference."""
     truncation_m = TRUNCATION_VOXELS * workload.voxel_size_m
     volume = TsdfVolume(workload.voxel_size_m, truncation_m, device)
     frames = generate_frames(workload)
@@ -76,7 +76,7 @@ def generate_frames(workload: Workload) -> list[DepthView]:
 
 
 def _fuse_voxels(positions: np.ndarray, frames: list[DepthView], truncation_m: float) -> np.ndarray:
-    """Return (N, PLANES) voxels: the mean distance and its weight, and the mean color and its weight."""
+    """Fuse frames in NumPy. Return (N, PLANES) voxels: mean distance, weight, mean color, color weight."""
     distance_sums, color_sums = np.zeros((len(positions), 2)), np.zeros((len(positions), 4))
     for frame in frames:
         assert frame.color is not None
@@ -96,7 +96,7 @@ def _fuse_voxels(positions: np.ndarray, frames: list[DepthView], truncation_m: f
 
 
 def _measure_coverage(triangles: np.ndarray) -> float:
-    """Return the fraction of the shared rectangle that triangles facing the cameras cover.
+    """Return the fraction of the rectangle seen by all frames that front-facing triangles cover.
 
     Areas are weighted by a Hann window, so that it does not matter how the triangles cross the border.
     """

@@ -1,4 +1,4 @@
-"""Check shadows with a box under a lamp that is straight above, which darkens the floor below it alone."""
+"""Check the shadow kernels on a box under an overhead lamp, whose shadow must equal its footprint."""
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ LIGHTING = Lighting((0, 0, 1), 0.02, lamp_share=(0.75, 0.5, 0.25), sky_share=(0,
 
 
 def check_shadows(device: torch.device, workload: Workload) -> float:
-    """Compare shadows with the box's footprint on a bare floor, at another position in each environment."""
+    """Return the largest error between a box's shadow and its footprint, over several box positions."""
     count, height, width = workload.environments, workload.height, workload.width
     planes = np.column_stack([np.vstack([np.eye(3), -np.eye(3)]), np.full(6, BOX_HALF_SIDE_M)])
     box = ShadowCaster(np.zeros(3), np.sqrt(3) * BOX_HALF_SIDE_M, BOX_HALF_SIDE_M, planes)

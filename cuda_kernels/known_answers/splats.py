@@ -1,7 +1,7 @@
 """Check the rasterizer, its gradients and the batch renderer against a plain PyTorch rasterizer.
 
-For speed the reference renders only a lattice of pixels. Its Gaussians must be in front of the camera, with
-their centers in or near the image.
+For speed the reference renders only a lattice: every STRIDE_PX-th row and column. The Gaussians must be in
+front of the camera, with their centers in or near the image.
 """
 
 from dataclasses import replace
@@ -32,7 +32,7 @@ CLUSTER_SIDE_PX = 12
 TILE_PX = 16
 
 
-# It shares no factor with a tile's side, so the lattice meets every tile and every position within a tile.
+# The stride is coprime to TILE_PX, so the lattice samples every tile and every position within a tile.
 STRIDE_PX = 5
 
 # As in csrc/common/splat.h.
@@ -54,12 +54,12 @@ class LatticeImages(NamedTuple):
 
 
 def sample_lattice(images: Tensor) -> Tensor:
-    """Return a view of the lattice's pixels in (..., H, W) images."""
+    """Return every STRIDE_PX-th row and column of (..., H, W) images, without copying."""
     return images[..., ::STRIDE_PX, ::STRIDE_PX]
 
 
 def render_lattice(gaussians: Gaussians, bodies: Tensor, view: Views, background: Tensor) -> LatticeImages:
-    """Draw Gaussians of degree 3 from one view. The tensors are on the CPU."""
+    """Render the lattice's pixels of one view in plain PyTorch on the CPU. The SH degree must be 3."""
     centers_px, depths, covariances, colors = _project(gaussians, bodies, view)
     shape = sample_lattice(torch.empty(view.height, view.width)).shape
     splats, cells = _list_overlaps(centers_px.detach(), covariances.detach(), depths.detach(), shape)
@@ -113,7 +113,7 @@ def _project(gaussians: Gaussians, bodies: Tensor, view: Views) -> tuple[Tensor,
 def _list_overlaps(
     centers_px: Tensor, covariances: Tensor, depths: Tensor, shape: torch.Size
 ) -> tuple[Tensor, Tensor]:
-    """Pair each splat with the lattice's (column, row) cells in its bounding box, by pixel and then depth."""
+    """Return every splat index and lattice (column, row) that overlap, sorted by pixel and then depth."""
     radii_px = MAX_RADIUS_SIGMAS * (covariances.diagonal(dim1=1, dim2=2)[:, :2] + DILATION_PX2).sqrt()
     first = ((centers_px - radii_px) / STRIDE_PX).ceil().long().clamp(min=0)
     last = ((centers_px + radii_px) / STRIDE_PX).floor().long().minimum(torch.tensor(shape[::-1]) - 1)
@@ -176,7 +176,7 @@ def check_rendering(device: torch.device, workload: Workload) -> float:
 
 
 def check_gradients(device: torch.device, workload: Workload) -> float:
-    """Compare with autograd, for a loss that weighs the lattice's pixels at random."""
+    """Return the backward pass's relative error against autograd, for random image gradients."""
     gaussians, bodies, view = generate_scene(workload, view_count=1)
     rendering = render(gaussians.to(device), view, bodies, BACKGROUND)
     generator = torch.Generator().manual_seed(0)
@@ -191,7 +191,7 @@ def check_gradients(device: torch.device, workload: Workload) -> float:
 
 
 def check_drawing(device: torch.device, workload: Workload) -> float:
-    """Render a batch of environments at half size. The static layer cache must not change the images."""
+    """Return the batch renderer's largest error against the reference, and with its static layer cache."""
     workload = replace(workload, width=workload.width // 2, height=workload.height // 2)
     gaussians, bodies, views = generate_scene(workload, workload.environments)
     renderer = BatchRenderer(gaussians.to(device), bodies, BODY_COUNT, BACKGROUND)

@@ -48,7 +48,7 @@ def check_depth_loss(device: torch.device, workload: Workload) -> float:
 
 
 def check_adam(device: torch.device, workload: Workload) -> float:
-    """Take two steps. A third of the Gaussians are unseen, and must not move."""
+    """Return the error of two Adam steps against PyTorch. Invisible Gaussians must not change."""
     start = generate_scene(workload, view_count=1).gaussians
     is_seen = torch.arange(len(start)) % 3 > 0
     weights = is_seen.float().to(device)

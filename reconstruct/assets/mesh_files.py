@@ -64,7 +64,7 @@ def _too_large_error(path: Path, size: str, limit: str) -> InputError:
 
 
 def read_link_meshes(tree: Urdf, link: str, role: str = "visual") -> list[trimesh.Trimesh]:
-    """Read a link's "visual" or "collision" meshes in its frame. Missing visuals fall back to collisions."""
+    """Read a link's "visual" or "collision" meshes in its frame. Without visuals, use its collisions."""
     elements = tree.links[link].findall(role) or tree.links[link].findall("collision")
     return [
         mesh.apply_transform(read_origin(element, tree.path))
@@ -120,7 +120,7 @@ def find_mesh_file(name: str, urdf: Path) -> Path:
 
 
 def _list_candidate_paths(relative: Path, urdf: Path) -> Iterator[Path]:
-    """Yield where a mesh may be, best first. The first part of `relative` may name a ROS package."""
+    """Yield the paths at which to look for a mesh, best first. `relative` may start with a ROS package."""
     ancestors = [*Path(os.path.normpath(urdf.absolute())).parents, *urdf.resolve().parents]
     sourced = _read_search_path("ROS_PACKAGE_PATH")
     installed = [prefix / "share" for prefix in _read_search_path("AMENT_PREFIX_PATH")]
@@ -160,7 +160,7 @@ def _bake_vertex_colors(mesh: trimesh.Trimesh, default_color: np.ndarray) -> tri
 def subdivide_long_edges(
     table: np.ndarray, faces: np.ndarray, longest: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Bisect each face's longest edge until none exceeds `longest`. `table` holds xyz, then attributes."""
+    """Bisect edges until none exceeds `longest`. Each row of `table` is a vertex: xyz, then attributes."""
     while True:
         corners = table[faces, :3]
         sides = np.linalg.norm(corners - np.roll(corners, -1, axis=1), axis=2)

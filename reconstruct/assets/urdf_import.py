@@ -82,7 +82,7 @@ def import_urdf(
 
 
 def _make_colliders(tree: Urdf, link: str, hollow: bool) -> tuple[list[Triangles], bool]:
-    """Return a link's convex pieces, and whether a decomposition failed and left coarse ones."""
+    """Return a link's convex pieces, and whether they are a coarse fallback because CoACD failed."""
     meshes = read_link_meshes(tree, link, "collision")
     if not hollow:
         return [make_collision_hull(mesh.vertices) for mesh in meshes], False
@@ -105,7 +105,7 @@ def _write_shapes(
 
 
 def _is_plausible_inertia(inertial: Inertial, pieces: list[Triangles]) -> bool:
-    """Tell whether a body of this size can have this inertia. Many URDFs hold placeholders, such as 1."""
+    """Tell whether an inertia is physically possible for the link's mass and collision `pieces`."""
     smallest, middle, largest = np.linalg.eigvalsh(inertial.inertia)
     if inertial.mass <= 0 or smallest <= 0 or largest > smallest + middle:  # PyBullet would set it to zero.
         return False
@@ -117,7 +117,7 @@ def _is_plausible_inertia(inertial: Inertial, pieces: list[Triangles]) -> bool:
 def _compute_mass_properties(
     pieces: list[Triangles], mass: float, household: bool
 ) -> tuple[float, list[float], list[list[float]]]:
-    """Return the mass, center of mass and inertia of a uniform solid. A `mass` of 0 is estimated."""
+    """Return the mass, center of mass and inertia of `pieces`. If `mass` is 0, it is estimated."""
     if not pieces:
         mass = max(mass, MIN_LINK_MASS_KG)
         return mass, [0.0] * 3, (1e-6 * mass * np.eye(3)).tolist()

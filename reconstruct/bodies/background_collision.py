@@ -17,7 +17,7 @@ from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody
 
 TRIANGLE_RANGE = (1000, 20_000)
-# At a tenth of this, the triangles beside a carton made each step nine times as slow.
+# The mean area of a triangle. Much smaller triangles beside an object make physics many times slower.
 TRIANGLE_AREA_M2 = 2e-4
 FRAGMENT_REACH_VOXELS, CELL_VOXELS = 12, 3
 
@@ -25,9 +25,10 @@ FRAGMENT_REACH_VOXELS, CELL_VOXELS = 12, 3
 def build_fixed_mesh(
     surface: SceneSurface, fixed: np.ndarray, supports: Sequence[Support], bodies: Sequence[RigidBody]
 ) -> Triangles | None:
-    """Return a collision mesh of the vertex mask `fixed`, without the supports and whatever a body touches.
+    """Return the background's collision mesh from the vertex mask `fixed`, or None if nothing is left.
 
-    A body that starts in this mesh never comes to rest, and makes every step of physics many times slower.
+    Supports and faces that touch a body are left out, since a body that starts in the mesh never comes to
+    rest.
     """
     vertices, voxel = surface.mesh.vertices, surface.voxel
     in_support = np.zeros(len(vertices), bool)
@@ -51,7 +52,7 @@ def build_fixed_mesh(
 
 
 def _cluster_vertices(surface: SceneSurface, labels: np.ndarray, kept: np.ndarray) -> Triangles:
-    """Simplify the vertex mask `kept` by vertex clustering, with larger cells where fusion was coarse."""
+    """Simplify the surface's `kept` vertices by clustering, with larger cells where fusion was coarse."""
     mean_areas = np.bincount(labels + 1, surface.areas) / np.maximum(np.bincount(labels + 1), 1)
     is_far = mean_areas[labels + 1] > COARSE_VOXEL_RATIO * surface.voxel**2
     near, far = (

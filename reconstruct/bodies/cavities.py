@@ -1,4 +1,4 @@
-"""Hollow out containers whose inside was partly seen, and tell a thin floor from an open ring."""
+"""Hollow out containers whose inside was partly seen, and decide whether each has a bottom."""
 
 from typing import Literal
 
@@ -44,7 +44,7 @@ def hollow_container(
     """Extend an observed cavity through the hidden inside, leaving walls as thick as the observed ones.
 
     Args:
-        field: The signed distance field, in which all that was not observed is solid.
+        field: The object's signed distance field, in which unobserved space is solid.
         envelope: The signed distance field of the object's convex envelope.
         surface_distances: Each voxel's distance to the observed surface, which the cavity does not cross.
         inner_points: Observed points that face the middle of the object.
@@ -69,7 +69,7 @@ def hollow_container(
     columns, heights = grid.positions[:, :, 0, :2], grid.positions[0, 0, :, 2] - base
     # Where the floor was hidden, the cavity has left one that is as thick as the walls.
     distances = _find_opening(field, heights, wall + grid.voxel, grid.voxel)
-    if distances is None:  # A low object has no walls above that.
+    if distances is None:  # A low object has no walls above that thickness.
         distances = _find_opening(field, heights, min_wall, grid.voxel)
     if distances is None:
         return floored, False

@@ -49,7 +49,7 @@ def decompose_convex(
 
     Args:
         mesh: The shape.
-        sole: If above 0, the mesh stands on z = 0, and vertices below half this height are moved there.
+        sole: If positive, vertices below half this height are moved to z = 0, to flatten the underside.
         tolerance: Dents of up to this depth in meters are noise, and need not be followed.
         max_pieces: More pieces than this are merged, since each costs time in every step of physics.
     """
@@ -106,7 +106,7 @@ def make_coarse_warning(name: str) -> BuildWarning:
 
 
 def make_collision_hull(points: np.ndarray, sole: float = 0.0) -> Triangles:
-    """Return a decimated convex hull. Vertices below `sole / 2` move to z = 0, so that it does not rock."""
+    """Return a decimated convex hull. Vertices below `sole / 2` move to z = 0, to flatten its base."""
     hull = trimesh.convex.convex_hull(points)
     corners = decimate_mesh(to_triangles(hull), HULL_TRIANGLES).vertices
     corners = corners.clip(*hull.bounds)
@@ -142,7 +142,7 @@ def _add_shared_foot(hulls: list[Triangles], mesh: trimesh.Trimesh, sole: float)
 
 
 def decimate_closed_mesh(closed: Triangles, triangles: int) -> trimesh.Trimesh:
-    """Decimate a watertight mesh to `triangles` faces, or to as many more as keep it watertight."""
+    """Decimate a watertight mesh to `triangles` faces. Double that count until it stays watertight."""
     low, high = closed.vertices.min(axis=0), closed.vertices.max(axis=0)
     while triangles < len(closed.faces):
         vertices, faces = decimate_mesh(closed, triangles)
@@ -206,8 +206,8 @@ def _cut_apart(
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """Return the vertices of two convex pieces after cutting them apart, or None if they do not overlap.
 
-    The plane is normal to the direction of least penetration that keeps both standing. It lies where it
-    cuts off the least of the two bodies' true surfaces.
+    The cutting plane is normal to the direction of least penetration that keeps both bodies' undersides. It
+    is placed to cut off as little as possible of the bodies' true surfaces.
     """
     if not _boxes_overlap(first, second):
         return None

@@ -1,4 +1,4 @@
-"""Give splat training the completed surface of objects for which the sensor gave no depth, or a wrong one."""
+"""Replace missing or wrong sensor depth on objects with their completed shapes, for splat training."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -35,7 +35,7 @@ class Evidence:
 
 
 def measure_unseen_part(body: SurfacePoints, views: Sequence[DepthView], tolerance: float) -> UnseenSurface:
-    """Return the share of an object's surface that no depth frame measured, and the side that lacks most."""
+    """Return the fraction of an object's surface that no depth frame saw, and its least-seen side."""
     rows = np.flatnonzero((body.points[:, 2] > body.base_height + body.spacing) | (body.normals[:, 2] > 0))
     rows = np.random.default_rng(0).choice(rows, UNSEEN_SAMPLES)
     points, normals = body.points[rows], body.normals[rows]

@@ -51,7 +51,7 @@ HOUSEHOLD_PRIOR = MassPrior(
 
 
 def measure_shape(mesh: trimesh.Trimesh) -> ShapeFeatures:
-    """Measure the regressors of a closed mesh in meters. They do not depend on its pose."""
+    """Return the mass regression's features for a closed mesh in meters. They do not depend on its pose."""
     hull = mesh.convex_hull
     emptiness = _ramp(abs(mesh.volume) / hull.volume, *SOLIDITY_RAMP)
     enclosure = _ramp(mesh.area / hull.area, *AREA_RATIO_RAMP)
@@ -69,7 +69,7 @@ def measure_shape(mesh: trimesh.Trimesh) -> ShapeFeatures:
 def estimate_mass(mesh: trimesh.Trimesh, prior: MassPrior = HOUSEHOLD_PRIOR) -> MassEstimate:
     """Estimate an object's mass in kilograms from its closed surface in meters.
 
-    The range holds four of five household objects of that shape. Neither the mass nor the range exceeds the
+    The range is an 80% interval for household objects of that shape. The mass and the range are capped at the
     mass of the same solid in steel.
     """
     likely = float(np.exp(np.dot(prior.weights, measure_shape(mesh))))

@@ -34,7 +34,7 @@ class Box:
     observed: np.ndarray  # (2, 3) bool: whether each face was seen.
 
     def signed_distances(self, points: np.ndarray) -> np.ndarray:
-        """Return the distance of (..., 3) points beyond the farthest face, which is negative inside."""
+        """Return each of (..., 3) points' largest signed distance to the box's faces, negative inside."""
         local = points @ self.axes
         return np.maximum(self.bounds[0] - local, local - self.bounds[1]).max(axis=-1)
 
@@ -66,7 +66,7 @@ def fit_box(points: np.ndarray, normals: np.ndarray, evidence: Evidence) -> Box:
 
 
 def grow_under_loads(box: Box, loads: Sequence[np.ndarray], evidence: Evidence) -> Box:
-    """Extend the hidden sides of an upright box until it reaches under the center of each object on it."""
+    """Extend an upright box's unseen sides to reach under the center of each object in `loads`."""
     up = int(np.abs(box.axes[2]).argmax())
     for load in loads if abs(box.axes[2, up]) > MIN_FACE_COSINE else ():
         middle = (load @ box.axes).min(axis=0) / 2 + (load @ box.axes).max(axis=0) / 2
@@ -78,7 +78,7 @@ def grow_under_loads(box: Box, loads: Sequence[np.ndarray], evidence: Evidence) 
 
 
 def _propose_yaws(points: np.ndarray, normals: np.ndarray) -> list[float]:
-    """Return the angles about z of the smallest enclosing rectangle and of the sides' normals."""
+    """Return two candidate yaws for a box: from the smallest enclosing rectangle, and from the normals."""
     fourfold = np.mean((normals[:, 0] + 1j * normals[:, 1]) ** 4)
     return [enclosing_rectangle(points[:, :2])[2], float(np.angle(fourfold)) / 4]
 
@@ -86,7 +86,7 @@ def _propose_yaws(points: np.ndarray, normals: np.ndarray) -> list[float]:
 def _refine_axes(
     points: np.ndarray, normals: np.ndarray, axes: np.ndarray, tolerance: float, tilted: bool
 ) -> np.ndarray:
-    """Align the axes with the observed faces by Gauss-Newton steps. Upright ones turn only about z."""
+    """Align a box's axes with its observed faces by Gauss-Newton. Unless `tilted`, only yaw changes."""
     for _ in range(3):
         hessian, gradient = np.eye(3) * tolerance**2 * len(points), np.zeros(3)
         for direction in (*axes.T, *-axes.T):
@@ -120,7 +120,7 @@ def _enclose_points(points: np.ndarray, normals: np.ndarray, axes: np.ndarray, t
 
 
 def _grow_hidden_faces(box: Box, evidence: Evidence) -> Box:
-    """Extend a hidden underside down to the base, and give thickness to a box that showed only one face."""
+    """Extend a box's unseen underside down to its support, and thicken a box seen as one face only."""
     axis = int(np.abs(box.axes[2]).argmax())
     side = int(box.axes[2, axis] < 0)
     drop = box.sample_surface()[:, 2].min() - evidence.base
@@ -150,7 +150,8 @@ def _grow_face(box: Box, side: int, axis: int, distance: float, evidence: Eviden
 def fit_primitive(silhouettes: Sequence[Silhouette], hull_points: np.ndarray) -> np.ndarray | None:
     """Fit a truncated cone, a box or a sphere to silhouettes. Return its vertices, or None if none fits.
 
-    A visual hull from cameras above an object has a pointed roof, which a fitted primitive avoids.
+    The primitive replaces the visual hull, which has a false pointed top when all cameras are above the
+    object.
     """
     outlines = [np.argwhere(view.distances < 0)[:, ::-1] for view in silhouettes]
     convexities = [len(pixels) / cv2.contourArea(cv2.convexHull(pixels)) for pixels in outlines]

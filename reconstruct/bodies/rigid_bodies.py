@@ -43,7 +43,7 @@ WORKSPACE_SHARE = 0.9  # The workspace spans this share of the region of interes
 
 @dataclass(frozen=True)
 class RigidBodies:
-    """Everything that physics needs of a scene."""
+    """The rigid bodies, supports and background collision mesh that simulate a scene."""
 
     supports: list[Support]
     bodies: list[RigidBody]

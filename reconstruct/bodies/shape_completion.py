@@ -1,7 +1,7 @@
 """Complete one object's shape from its observed surface, its silhouettes, primitives and symmetry.
 
-A box that explains the whole surface is taken as it is. Otherwise the fitted primitives and symmetries give a
-convex envelope, and the shape is what no camera saw to be empty within it.
+If a box fits the whole surface, the shape is that box. Otherwise fitted primitives and symmetries give a
+convex envelope, and the shape is that envelope minus the space that was observed to be empty.
 """
 
 from collections.abc import Sequence
@@ -118,7 +118,7 @@ def complete_shape(instance: Instance, evidence: Evidence, context: ShapeContext
 
 
 def _trim_skirt(field: np.ndarray, grid: VoxelGrid, evidence: Evidence) -> np.ndarray:
-    """Clip the lowest layers to the outline just above them, since depth blurs them into the support."""
+    """Clip the lowest voxel layers to the outline above them, since depth blurs them into the support."""
     heights, skirt = grid.positions[0, 0, :, 2] - evidence.base, SKIRT_TOLERANCES * evidence.tolerance
     layer = int(np.searchsorted(heights, skirt))
     if not (field[:, :, heights > 3 * skirt] < 0).any() or not (field[:, :, layer] < 0).any():
@@ -170,7 +170,7 @@ def _find_wall_feet(points: np.ndarray, normals: np.ndarray, evidence: Evidence)
 
 
 def _extend_down(points: np.ndarray, evidence: Evidence) -> np.ndarray:
-    """Add a copy of the lowest points, lowered until it meets what the object stands on."""
+    """Return `points` plus a copy of the lowest ones, moved down to what the object stands on."""
     lowest = np.quantile(points[:, 2], 0.01)
     band = points[points[:, 2] < lowest + LOWEST_BAND * (points[:, 2].max() - lowest)]
     drop = lowest - evidence.base

@@ -1,6 +1,6 @@
 """Turn all instances into closed solids that rest on one another and do not overlap.
 
-Objects are completed from the bottom up, so that each one knows what it stands on.
+Objects are completed from the bottom up, so that each can be fitted to the solids beneath it.
 """
 
 import dataclasses
@@ -110,7 +110,7 @@ def _are_near(first: np.ndarray, second: np.ndarray, horizontal: float, vertical
 
 
 def _find_carrier_top(instance: Instance, below: Raycaster | None, surface: SceneSurface) -> float:
-    """Return the height of the top of the solids under an instance, or 0 if it reaches the support."""
+    """Return the height of the top of the solids under an instance, or 0 if it stands on the support."""
     points = instance.points[:: len(instance.points) // 1000 + 1]
     lowest = np.quantile(points[:, 2], 0.02)
     if below is None or instance.normals is None:
@@ -123,7 +123,7 @@ def _find_carrier_top(instance: Instance, below: Raycaster | None, surface: Scen
 
 
 def _find_loads(instance: Instance, others: Sequence[Instance], tolerance: float) -> list[np.ndarray]:
-    """Return the surface points of each object that is stacked on this one, directly or indirectly."""
+    """Return the surface points of each object that is stacked on `instance`, directly or indirectly."""
     stack = [instance.points]
     loads = []
     for other in others:
@@ -137,7 +137,7 @@ def _find_loads(instance: Instance, others: Sequence[Instance], tolerance: float
 
 
 def _find_ceiling(instance: Instance, others: Sequence[Instance], evidence: Evidence) -> float | None:
-    """Return the height of the underside of an object that stands on this one and hides its top."""
+    """Return the underside height of an object that stands on `instance` and hides its top, or None."""
     if instance.normals is None or np.mean(instance.normals[:, 2] > 0.8) > 0.05:
         return None
     top, footprint = instance.points[:, 2].max(), convex_hull_2d(instance.points[:, :2])
@@ -152,7 +152,7 @@ def _find_ceiling(instance: Instance, others: Sequence[Instance], evidence: Evid
 
 
 def _yield_to_neighbors(shape: Shape, instance: Instance, others: Sequence[Instance]) -> np.ndarray:
-    """Return the shape's field without voxels that lie in a neighbor's hull and nearer to its surface."""
+    """Return the shape's SDF without voxels that lie in a neighbor's hull and nearer to that neighbor."""
     field, grid = shape.field.copy(), shape.grid
     own_tree = KDTree(instance.points)
     for other in others:
@@ -182,10 +182,10 @@ def _rest_on_contacts(
     *,
     stands_on_floor: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Cut the shape off where earlier solids begin, and close hidden gaps beneath it until it is stable.
+    """Subtract the solids `below` from a shape, and fill unseen gaps beneath it until it is stable.
 
     The object was at rest when it was scanned, so its center of mass lay over its contacts. Return the new
-    field and the center of those contacts.
+    signed distance field and the center of those contacts.
     """
     grid, layers = shape.grid, np.arange(field.shape[2])
     clearances = np.full(field.shape, 1.0, np.float32)

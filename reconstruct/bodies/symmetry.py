@@ -53,7 +53,7 @@ class Revolution:
 def fit_revolution(
     points: np.ndarray, normals: np.ndarray, box: Box, evidence: Evidence
 ) -> Revolution | None:
-    """Return the axis about which most of the surface is symmetric, if any. `box` encloses the points."""
+    """Fit a surface of revolution to the points in `box`. Return None if too few of them lie on it."""
     step = len(points) // MAX_FIT_POINTS + 1
     sample, few_normals = points[::step], normals[::step]
 
@@ -83,9 +83,9 @@ def fit_revolution(
 
 
 def mirror_points(points: np.ndarray, evidence: Evidence, *, may_flip: bool) -> np.ndarray:
-    """Mirror (N, 3) points about the planes of their bounding box, and return the plausible copies.
+    """Mirror (N, 3) points about their bounding box's midplanes, and return the copies not in free space.
 
-    `may_flip` allows the underside to mirror the top, which is wrong for a container.
+    `may_flip` also allows mirroring the top onto the underside, which is wrong for a container.
     """
     center_xy, _, yaw = enclosing_rectangle(points[:, :2])
     center = np.array([*center_xy, (evidence.base + points[:, 2].max()) / 2])
@@ -100,14 +100,14 @@ def mirror_points(points: np.ndarray, evidence: Evidence, *, may_flip: bool) -> 
 
 
 def _spans_enough_arc(axis: Axis, points: np.ndarray) -> bool:
-    """Return whether points reach far enough around an axis to fix it. A flat patch fits any distant axis."""
+    """Return whether points span a wide enough arc around an axis to determine that axis."""
     across = (points - axis.origin) @ look_at((0, 0, 0), axis.direction)[:3, :2]
     counts = np.histogram(np.arctan2(*across.T), ARC_BINS, (-np.pi, np.pi))[0]
     return bool(np.sum(counts > 0.01 * len(points)) / ARC_BINS >= MIN_ARC_SHARE)
 
 
 def _fit_normal_lines(points: np.ndarray, normals: np.ndarray, direction: np.ndarray | None) -> Axis:
-    """Return the line that the points' normal lines meet, as in Pottmann and Randrup's linear complex fit."""
+    """Fit the axis that the points' normal lines intersect (Pottmann and Randrup's linear complex)."""
     center = points.mean(axis=0)
     moments, weights = np.cross(points - center, normals), np.ones((len(points), 1))
     for _ in range(4):
@@ -131,7 +131,7 @@ def _split_normals(axis: Axis, points: np.ndarray, normals: np.ndarray) -> tuple
 def _refine_axis(
     axis: Axis, points: np.ndarray, normals: np.ndarray, tolerance: float, may_tilt: bool
 ) -> Axis:
-    """Move the axis so that each slice of the side wall becomes a circle about it."""
+    """Refine an axis of revolution so that each slice of the side wall is a circle about it."""
     for _ in range(2):
         radial, axial = _split_normals(axis, points, normals)
         side = (np.abs(radial) > 0.5) & (radial**2 + axial**2 > 0.6)

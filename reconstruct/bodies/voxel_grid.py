@@ -23,7 +23,7 @@ HULL_DIRECTIONS = 300
 
 
 class VoxelGrid:
-    """A grid that covers `points` and reaches down to `floor`, which lies midway between two of its layers.
+    """A voxel grid that covers `points` down to the height `floor`, which lies between two layers.
 
     Attributes:
         voxel: The side of a voxel, in meters.
@@ -53,7 +53,7 @@ class VoxelGrid:
         return int(-self._first[2])
 
     def fuse(self, views: Sequence[DepthView]) -> tuple[np.ndarray, np.ndarray]:
-        """Return the truncated signed distances in meters, and their weights, 0 where unobserved."""
+        """Fuse the views, and return each voxel's TSDF value in meters and its weight, 0 if unobserved."""
         for view in transform_views(views, invert(self._scene_from_grid)):
             self._volume.carve(view)
         distances, weights = np.empty((2, *self.positions.shape[:3]), np.float32)

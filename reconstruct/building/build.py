@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 class FinishedScene(NamedTuple):
-    """A scene that is ready to replace the previous one in its output folder."""
+    """A scene that is ready to replace the previous scene in its output folder."""
 
     manifest: Manifest
     backup_name: str | None = None  # The subfolder that backs up the previous scene, if it needs one.
@@ -60,7 +60,7 @@ class Finisher:
 
 
 def build_scene(scan: Scan, config: BuildConfig, finisher: Finisher) -> Manifest:
-    """Build the scene of `scan` in a draft folder, which then replaces `config.out` in one step."""
+    """Build the scene of `scan` in a draft folder, which then replaces `config.out` atomically."""
     device = check_config(config)
     with open_atomic_output(config.out, "scene") as output:
         inputs = config.hash_inputs(finisher.robot_identity)
@@ -81,7 +81,7 @@ def build_scene(scan: Scan, config: BuildConfig, finisher: Finisher) -> Manifest
 
 
 def check_config(config: BuildConfig) -> torch.device:
-    """Refuse options that cannot be met, and return the device on which the build will run."""
+    """Validate a build's options, and return the device on which the build will run."""
     get_quality_preset(config.quality)
     check_segmenter(config)
     device = choose_device(config.device)

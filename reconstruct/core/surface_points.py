@@ -20,7 +20,7 @@ class SurfacePoints:
         return underside * (1, 1, 0) + (0, 0, self.base_height)
 
     def signed_distances(self, points: np.ndarray, reach: float) -> np.ndarray:
-        """Return the distances of (N, 3) points, negative inside. Those beyond `reach` may be infinite."""
+        """Return (N, 3) points' signed distances to the surface. Those beyond `reach` may be infinite."""
         low, high = self.points.min(axis=0) - reach, self.points.max(axis=0) + reach
         near = ((points > low) & (points < high)).all(axis=1)
         gaps, nearest = KDTree(self.points).query(points[near])
@@ -30,6 +30,6 @@ class SurfacePoints:
         return distances
 
     def footprint_distances(self, places: np.ndarray, reach: float) -> np.ndarray:
-        """Return (..., 2) places' distances from the object's lowest `reach` meters, or inf past `reach`."""
+        """Return the xy distance of (..., 2) points from the object's base, or inf beyond `reach`."""
         foot = self.points[self.points[:, 2] < self.base_height + max(reach, self.spacing), :2]
         return KDTree(foot).query(places, distance_upper_bound=reach + self.spacing / 2)[0] - self.spacing / 2

@@ -19,7 +19,7 @@ def distance_outside_hull(hull: ConvexHull, points: np.ndarray) -> np.ndarray:
 
 
 def enclosing_rectangle(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-    """Return the center, the sides (longer first) and the yaw of the smallest rectangle around points."""
+    """Return the center, sides (longer first) and yaw of the smallest rectangle around (N, 2) points."""
     center, sides, degrees = cv2.minAreaRect(points.astype(np.float32))
     angle = np.radians(degrees if sides[0] >= sides[1] else degrees + 90)
     return np.array(center), np.sort(sides)[::-1], float((angle + np.pi / 2) % np.pi - np.pi / 2)

@@ -11,7 +11,7 @@ from reconstruct.scene.triangles import Triangles
 
 
 class Raycaster:
-    """Ray and distance queries on meshes that share a frame. Vertex indices run on from mesh to mesh."""
+    """Ray and distance queries on meshes in one frame. Vertices are numbered across all the meshes."""
 
     def __init__(self, meshes: Sequence[Surface | Triangles]) -> None:
         firsts = np.cumsum([0, *(len(mesh.vertices) for mesh in meshes)])[:-1]
@@ -21,7 +21,7 @@ class Raycaster:
         self._scene.add_triangles(vertices.astype(np.float32), self._faces.astype(np.uint32))
 
     def cast(self, origins: np.ndarray, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return each ray's parameter at its first hit and the nearest vertex, or infinity and -1."""
+        """Return each ray's parameter t at its first hit and the nearest vertex's index, or inf and -1."""
         packed = np.concatenate(np.broadcast_arrays(origins, directions), axis=-1).astype(np.float32)
         hits = self._scene.cast_rays(packed)
         distances = hits["t_hit"].numpy()

@@ -39,7 +39,7 @@ class RegionOfInterest:
 def sample_region_of_interest(
     points: np.ndarray, normals: np.ndarray, pixels: np.ndarray, views: Sequence[PosedDepth]
 ) -> RegionOfInterest:
-    """Sample (N, 3) surface points. `pixels` is proportional to how many pixels observed each point."""
+    """Sample the region of interest from (N, 3) surface points, weighted by their counts of `pixels`."""
     rows = np.random.default_rng(0).choice(len(pixels), REGION_SAMPLES, p=pixels / pixels.sum())
     points = points[rows]
     sightings, depths, centrality = np.full((3, REGION_SAMPLES), 1e-9)

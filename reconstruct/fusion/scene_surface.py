@@ -46,7 +46,7 @@ class SceneSurface:
 
     @property
     def tolerance(self) -> float:
-        """The size of the smallest reliable detail: a voxel, or the disagreement between frames."""
+        """The size of the smallest reliable detail: the larger of a voxel and the frames' depth scatter."""
         return max(self.resolution.voxel, self.resolution.scatter)
 
     @property
@@ -56,7 +56,7 @@ class SceneSurface:
 
     @cached_property
     def support_hull(self) -> ConvexHull:
-        """The 2D convex hull of the observed main support and the origin."""
+        """The 2D convex hull around the main support's observed vertices and the origin."""
         return convex_hull_2d(np.vstack([self.vertices[self.support, :2], (0, 0)]))
 
     @property
@@ -66,7 +66,7 @@ class SceneSurface:
 
 
 def analyze_surface(fused: FusedSurface, support_noise: float, camera_distance: float) -> SceneSurface:
-    """Compute a fused surface's per-vertex values, and find the main support's vertices at z = 0.
+    """Compute per-vertex normals, areas and concavity, and find the main support's vertices at z = 0.
 
     `support_noise` is the RMS distance of the support's surface from z = 0, in meters.
     """
@@ -100,7 +100,7 @@ def label_grid_cells(cells: np.ndarray) -> np.ndarray:
 
 
 def _find_main_support(mesh: Surface, level: np.ndarray, max_gap: float) -> np.ndarray:
-    """Return the best-observed connected region of the vertices in the mask `level`."""
+    """Return a mask of the best-observed connected region among the vertices in the mask `level`."""
     patches = label_components(mesh.faces, level)
     level[level] = np.bincount(patches[level])[patches[level]] >= MIN_VERTICES
     if level.any():

@@ -1,8 +1,8 @@
 """Find the supports that objects rest on, such as tables and shelves, and fit their outlines.
 
-A support starts as the smallest rectangle around its points. Each depth frame then votes on a grid in its
-plane, as in space carving. The result is the simplest shape that fits the grid: a box, a disc or a polygon.
-Tables with a gap between them that the cameras saw through become separate supports.
+A support starts as the smallest rectangle around its points. The depth frames then carve a 2D occupancy grid
+in its plane. The result is the simplest shape that fits the grid: a box, a disc or a polygon. Tables with a
+gap between them that the cameras saw through become separate supports.
 """
 
 from collections.abc import Sequence
@@ -130,7 +130,7 @@ def _find_shelves(
 
 @dataclass(frozen=True)
 class _Grid:
-    """Square cells over the rectangle around a support's points, and a border of cells beyond it."""
+    """A 2D grid over the rectangle around a support's points, with a border of extra cells."""
 
     scene_from_grid: np.ndarray  # The origin is the center of the rectangle.
     sides: np.ndarray
@@ -232,7 +232,7 @@ def _fit_tops(
     void: np.ndarray,
     edge_error: float,
 ) -> list[shapely.Polygon]:
-    """Return the top face of each table in the grid's frame."""
+    """Return each table top's polygon in the grid's frame, fitted to the `solid` and `void` cells."""
     rectangle = shapely.box(*(-grid.sides / 2), *(grid.sides / 2))
     inset = (grid.sides / 2 - np.abs(grid.centers())).min(axis=2)
     void = _drop_specks(grid, void, on_top, edge_error)
@@ -262,7 +262,7 @@ def _find_nearest(parts: Sequence[shapely.Polygon], points: np.ndarray) -> np.nd
 
 
 def _drop_specks(grid: _Grid, void: np.ndarray, on_top: np.ndarray, edge_error: float) -> np.ndarray:
-    """Remove void regions that are too narrow to trust, and holes that have an object over them."""
+    """Return the mask `void` without holes that are too narrow to trust or have an object over them."""
     void = ndimage.binary_opening(void, iterations=max(1, round(edge_error / grid.cell / 2)))
     labels, count = ndimage.label(void)
     widths = 2 * grid.cell * ndimage.distance_transform_edt(void)
@@ -301,7 +301,7 @@ def _trace_parts(
 def _fit_disc(
     rim: np.ndarray, on_top: np.ndarray, void: np.ndarray, edge_error: float
 ) -> shapely.Polygon | None:
-    """Fit a circle to the observed (N, 2) edge `rim`. Return its disc if the top is round, or else None."""
+    """Return the disc fitted to a table top's (N, 2) edge points `rim`, or None if it is not round."""
     if len(rim) < DISC_CORNERS:
         return None
     a, b, c = np.linalg.lstsq(np.column_stack([2 * rim, np.ones(len(rim))]), (rim**2).sum(axis=1))[0]
@@ -325,7 +325,7 @@ def _fit_disc(
 
 
 def _simplify_outline(top: shapely.Polygon, edge_error: float) -> shapely.Polygon:
-    """Drop the corners that are within the noise, and then fill dents until few convex pieces are left."""
+    """Simplify a table top's outline to within `edge_error`, and limit its number of concave corners."""
     hull = top.convex_hull
     if hull.difference(top).buffer(-edge_error / 2).is_empty:
         return hull.simplify(edge_error / 2)
@@ -339,7 +339,7 @@ def _simplify_outline(top: shapely.Polygon, edge_error: float) -> shapely.Polygo
 
 
 def _fill_smallest_dent(top: shapely.Polygon) -> shapely.Polygon:
-    """Remove the inner corner that adds the least area. Cutting instead could leave an object unsupported."""
+    """Return the polygon `top` without the concave corner whose removal adds the least area."""
     rings, options = _list_rings(top), [top.convex_hull]
     for number, ring in enumerate(rings):
         for index in np.flatnonzero(_measure_turns(ring) < 0):
@@ -350,7 +350,7 @@ def _fill_smallest_dent(top: shapely.Polygon) -> shapely.Polygon:
 
 
 def _sharpen_inner_corners(ring: np.ndarray, edge_error: float) -> np.ndarray:
-    """Remove concave corners that are within the noise, and merge pairs that form a short bevel."""
+    """Remove a ring's concave corners that are within the noise, and merge pairs that form a bevel."""
     if len(ring) <= 4:
         return ring
     is_inner = _measure_turns(ring) < 0
@@ -373,7 +373,7 @@ def _list_rings(top: shapely.Polygon) -> list[np.ndarray]:
 
 
 def _measure_turns(ring: np.ndarray) -> np.ndarray:
-    """Return the change of heading at each corner, which is negative at an inner one."""
+    """Return the turning angle at each corner of a polygon's ring, negative at a concave corner."""
     corners = ring @ (1, 1j)
     return np.asarray(np.angle((np.roll(corners, -1) - corners) / (corners - np.roll(corners, 1))))
 
@@ -403,7 +403,7 @@ def _make_support(
 
 
 def _fit_box(top: shapely.Polygon, sides: np.ndarray, slack: float) -> np.ndarray | None:
-    """Return the low and high corners of the rectangle that fits a centered top within `slack`, or None."""
+    """Return the low and high corners of a rectangle that fits the polygon within `slack`, or None."""
     bounds = np.array([-sides / 2, sides / 2])
     if sides.min() <= 2 * slack:
         return bounds

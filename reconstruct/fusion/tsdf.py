@@ -33,7 +33,7 @@ MIN_TRUNCATION_VOXELS = 3.0
 MAX_TRUNCATION_VOXELS = 6.0
 MAX_FINE_BLOCKS = 40_000  # 490 MB. A scan that covers more ground gets larger voxels.
 MIN_FINE_CONFIDENCE = 0.15  # One head-on frame gives 1 at the typical depth, and 0.25 at twice that.
-CONFIDENCE_PER_VIEW = 0.04  # This lowers that limit for very few frames, to keep edges and slanted faces.
+CONFIDENCE_PER_VIEW = 0.04  # With few frames, the minimum confidence is this much per frame instead.
 MIN_DEPTH_TOLERANCE = 0.005
 MIN_COMPONENT_VERTICES = 30  # Smaller connected components are noise.
 

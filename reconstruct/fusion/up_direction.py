@@ -50,7 +50,7 @@ class Plane:
 
 
 def find_planes(region: RegionOfInterest) -> list[Plane]:
-    """Fit planes to the region of interest by sequential RANSAC, and return them by falling inlier count."""
+    """Fit planes to the region of interest by sequential RANSAC. Return them with the largest first."""
     random = np.random.default_rng(0)
     planes: list[Plane] = []
     unassigned = np.ones(len(region.points), bool)
@@ -101,7 +101,7 @@ class GroundPlane:
 
 
 def find_ground_plane(region: RegionOfInterest) -> GroundPlane:
-    """Choose the main support, and return the frame that has it at z = 0, with a warning if it is unclear."""
+    """Choose the main support, and return the scene frame that puts it at z = 0, with any warning."""
     cameras = region.cameras[:, :3, 3]
     planes = [plane for plane in find_planes(region) if np.median(plane.heights(cameras)) > 0]
     if not planes:
@@ -130,10 +130,10 @@ def find_ground_plane(region: RegionOfInterest) -> GroundPlane:
 
 
 def _score_as_support(plane: Plane, region: RegionOfInterest, planes: list[Plane]) -> float:
-    """Score how much a plane looks like a support.
+    """Score how likely a plane is to be a table or floor.
 
-    A support is well observed, has the cameras and the scene above it, and carries objects. People also hold
-    a camera level with it, and more often upright than upside down.
+    The score rises if the plane is well observed, lies below the cameras and the scene, and carries objects,
+    and if the cameras are level and upright relative to it.
     """
     in_camera = plane.normal @ region.cameras[:, :3, :3]
     roll = np.sqrt(np.mean(in_camera[:, :2] ** 2, axis=0)).min()
@@ -173,7 +173,7 @@ def _is_bend_of(plane: Plane, other: Plane, region: RegionOfInterest) -> bool:
 
 
 def _outline_plane(plane: Plane, region: RegionOfInterest) -> tuple[ConvexHull, np.ndarray]:
-    """Return the 2D hull of a plane's inliers without the outermost, and all points' plane coordinates."""
+    """Return the 2D hull of a plane's central 98% of inliers, and all points projected onto the plane."""
     projected = transform_points(invert(look_at((0, 0, 0), plane.normal)), region.points)[:, :2]
     inliers = projected[plane.inliers]
     distances = np.linalg.norm(inliers - np.median(inliers, axis=0), axis=1)
@@ -185,7 +185,7 @@ def _measure_width(plane: Plane, region: RegionOfInterest) -> float:
 
 
 def _measure_load(plane: Plane, region: RegionOfInterest, planes: list[Plane]) -> float:
-    """Return the share of all points that stand on a plane, not counting large, non-parallel planes."""
+    """Return the fraction of the region's points that lie just above a plane, as objects on it do."""
     hull, projected = _outline_plane(plane, region)
     heights = plane.heights(region.points) / region.distance
     standing = (heights > LOAD_HEIGHT_RANGE[0]) & (heights < LOAD_HEIGHT_RANGE[1])

@@ -40,9 +40,10 @@ def project_to_pixels(
 
 
 class FreeSpace:
-    """Free-space voting: a point is free if more frames measured a surface behind it than at it.
+    """A free-space test: a point is free if more frames saw through it than saw a surface at it.
 
-    An evenly spread subset of `views` votes. A surface counts as behind a point beyond `margin` meters.
+    An evenly spread subset of `views` votes. A frame sees through a point if its depth is more than `margin`
+    meters behind that point.
     """
 
     def __init__(self, views: Sequence[DepthView], margin: float) -> None:
@@ -68,13 +69,13 @@ class FreeSpace:
         return hidden & (np.sum(self.count_votes(points), axis=0) == 0)
 
     def contains(self, points: np.ndarray) -> np.ndarray:
-        """Return a mask of the (N, 3) points that are free."""
+        """Return a mask of the (N, 3) points that lie in free space."""
         behind, at = self.count_votes(points)
         return behind > np.maximum(at, len(self._views) >= MIN_VIEWS_FOR_TWO_VOTES)
 
 
 def _erode_depth(view: DepthView) -> DepthView:
-    """Give each pixel the least depth around it, so that rounding at an edge marks no space as free."""
+    """Return the view with a 3x3 minimum filter on its depth, so that edges carve no false free space."""
     nearest = cv2.erode(np.where(view.depth > 0, view.depth, np.inf).astype(np.float32), np.ones((3, 3)))
     return replace(view, depth=np.where(view.depth > 0, nearest, 0))
 
@@ -84,7 +85,7 @@ def remove_transients(
 ) -> tuple[list[DepthView], list[BuildWarning]]:
     """Erase the depth of moving things, such as a hand, and drop the photos that show them.
 
-    Depth has moved if most other frames see through it. A warning is returned with the views if any did.
+    A surface counts as moving if most other frames see through it. Return the views and any warning.
     """
     free_space = FreeSpace(views, MOTION_MARGIN_DEPTHS * typical_depth)
     masks = [_find_moving_pixels(view, free_space, typical_depth) for view in views]

@@ -53,7 +53,7 @@ def add_support(client: Client, support: Support) -> int:
 def add_objects(
     client: Client, folder: Path, manifest: Manifest, visible: bool, scales: Sequence[float] = ()
 ) -> list[int]:
-    """Add the objects and return their bodies. `scales` resize rigid objects, but leave their masses."""
+    """Add the objects and return their bodies. `scales` resizes rigid objects without changing mass."""
     return [
         _add_rigid_object(client, folder, entry, visible, scale)
         if entry.kind == "rigid"
@@ -82,10 +82,10 @@ def couple_mimic_joints(client: Client, body: int, tree: Urdf) -> None:
 def _partition_background(
     path: Path, low: tuple[float, ...], high: tuple[float, ...], version: object
 ) -> list[tuple[list[list[float]], list[int]]]:
-    """Cut the background's mesh into what lies beyond each side of the workspace, and the rest.
+    """Split the background mesh into one part beyond each side of the workspace, and a central part.
 
-    PyBullet tests a body against every mesh whose bounding box it is in, and a whole room's mesh costs a
-    fifth of each step. `version` is part of the cache's key.
+    PyBullet tests a body against every mesh whose bounding box it is in, so one mesh of a whole room is slow.
+    `version` only invalidates the cache when the file changes.
     """
     vertices, faces = read_triangles(path)
     corners = vertices[faces]
@@ -150,7 +150,7 @@ def _add_articulated_object(client: Client, folder: Path, entry: SceneObject, vi
 
 
 def _compute_principal_frame(entry: SceneObject) -> tuple[np.ndarray, np.ndarray]:
-    """Return `object_from_principal` and the moments about its axes. PyBullet reports poses of this frame."""
+    """Return the pose of an object's principal axes of inertia in its frame, and the principal moments."""
     moments, axes = np.linalg.eigh(np.array(entry.inertia.value))
     if entry.mass.value <= 0 or moments[0] <= 0:
         raise InputError(f"{entry.name} needs a positive mass and inertia. Fix them in scene.json.")

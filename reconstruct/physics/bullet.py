@@ -123,7 +123,7 @@ class Client:
     # The simulation
 
     def reset(self, gravity: float, time_step: float) -> None:
-        """Remove every body, and set up a simulation that repeats bit for bit."""
+        """Remove every body, and set up a deterministic simulation with this gravity and time step."""
         pybullet.resetSimulation(physicsClientId=self.id)
         self.set_gravity(gravity)
         pybullet.setPhysicsEngineParameter(
@@ -189,7 +189,7 @@ class Client:
         pybullet.removeBody(body, physicsClientId=self.id)
 
     def set_label(self, body: int, key: str, label: str) -> None:
-        """Attach a label to a body. It lasts as long as the body does."""
+        """Attach a text label to a body under `key`, as PyBullet user data."""
         pybullet.addUserData(body, key, label, physicsClientId=self.id)
 
     def find_labeled_bodies(self, key: str) -> dict[str, int]:
@@ -219,7 +219,7 @@ class Client:
         damping: float | None = None,
         collision_margin: float | None = None,
     ) -> None:
-        """Change the given properties of a link, and keep its others."""
+        """Change the given physical properties of a link. Those left as None are unchanged."""
         values = {
             "mass": mass,
             "localInertiaDiagonal": inertia_diagonal,
@@ -235,7 +235,7 @@ class Client:
         pybullet.changeDynamics(body, link, **given, physicsClientId=self.id)
 
     def allow_sleep(self, body: int) -> None:
-        """Stop simulating a body whenever it has been still for two seconds, until something touches it."""
+        """Let a body sleep (leave the simulation) after two seconds at rest, until something touches it."""
         self._set_activation(body, pybullet.ACTIVATION_STATE_ENABLE_SLEEPING)
 
     def put_to_sleep(self, body: int) -> None:
@@ -264,7 +264,7 @@ class Client:
         return pose_from_xyzw(dynamics.center_of_mass, dynamics.inertial_xyzw)
 
     def get_link_poses(self, body: int, links: Sequence[int]) -> np.ndarray:
-        """Return the URDF frames of `links`, with shape (N, 4, 4). The base cannot be among them."""
+        """Return the (N, 4, 4) world poses of the URDF frames of `links`, which must not include the base."""
         if not links:
             return np.zeros((0, 4, 4))
         states = pybullet.getLinkStates(body, links, computeForwardKinematics=True, physicsClientId=self.id)
@@ -363,7 +363,7 @@ class Client:
     def find_closest_points(
         self, body: int, other: int, max_distance: float, link: int | None = None
     ) -> list[Contact]:
-        """Return where `body`, or one `link` of it, is now within `max_distance` of `other`."""
+        """Return the closest points of `body`, or one `link` of it, and `other` within `max_distance`."""
         link_filter = {} if link is None else {"linkIndexA": link}
         points = pybullet.getClosestPoints(body, other, max_distance, **link_filter, physicsClientId=self.id)
         return [Contact._make(point[1:10]) for point in points]
@@ -392,7 +392,7 @@ class Client:
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:
-        """Load files silently and without PyBullet's file cache, which would miss that a file has changed."""
+        """Silence PyBullet and disable its file cache within the block. A failed load raises `InputError`."""
         pybullet.setPhysicsEngineParameter(enableFileCaching=0, physicsClientId=self.id)
         try:
             with silence_native_output():

@@ -37,7 +37,7 @@ CENTER_OF_MASS_SHIFTS = (0.0, 0.4, 0.8)  # Fractions of the way to the center of
 
 
 def settle_objects(folder: Path, manifest: Manifest, may_fall: frozenset[str] = frozenset()) -> Manifest:
-    """Move each object to where it comes to rest. One that topples is fixed, unless it is in `may_fall`."""
+    """Move each object to its resting pose. One that topples is made static, unless it is in `may_fall`."""
     if not manifest.objects:
         return manifest
     manifest = anchor_piles(folder, manifest)
@@ -84,7 +84,7 @@ def stabilize_objects(folder: Path, manifest: Manifest, balance_points: Sequence
 
 
 def anchor_piles(folder: Path, manifest: Manifest) -> Manifest:
-    """Give friction anchors to the rigid objects that touch another, and rewrite their URDFs."""
+    """Enable PyBullet's friction anchors on rigid objects that touch another, and rewrite their URDFs."""
     with closing(_SettlingWorld(folder, manifest)) as world:
         pairs = [set(pair) for *pair, _ in world.find_penetrations(MAX_TOUCH_DISTANCE_M)]
     names = {entry.name for entry in manifest.objects}

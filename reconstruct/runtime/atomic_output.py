@@ -1,6 +1,6 @@
 """Write output folders atomically, and under a lock so that only one run writes each at a time.
 
-Each output has a hidden receipt that lists the files we wrote. Any other file is the user's, and is kept.
+Each output has a receipt: a hidden file that lists the files we wrote. Other files are the user's, and stay.
 """
 
 import ctypes
@@ -30,7 +30,7 @@ LOCK_TIMEOUT_S = 1.0  # The workers of a run that was just killed may still hold
 
 @dataclass(frozen=True)
 class Receipt:
-    """The kind of an output folder, the files that we wrote there, and the inputs they were made from."""
+    """A record of an output folder: its kind, the files that we wrote there, and their inputs."""
 
     kind: str
     files: frozenset[str]
@@ -178,9 +178,9 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 def adopt_files(out: Path, kind: str, known: Iterable[str], for_replacing: bool) -> set[str]:
-    """Return the files in `out` that we wrote: those in its receipt, and the `known` ones.
+    """Return the files in `out` that simbridge wrote: those in its receipt, and those in `known`.
 
-    A copied folder may have lost its hidden receipt. With `for_replacing`, the receipt is updated.
+    `known` covers a copied folder that lost its receipt. With `for_replacing`, the receipt is updated too.
     """
     receipt = read_receipt(out, kind) or Receipt(kind, frozenset())
     ours = list_output_files(out) & receipt.files.union(known)
@@ -193,7 +193,7 @@ def adopt_files(out: Path, kind: str, known: Iterable[str], for_replacing: bool)
 
 
 def disown_files(out: Path, kind: str, names: set[str]) -> None:
-    """Remove files that the user has edited from the receipt, so that later runs keep them."""
+    """Remove the files `names` from the receipt of `out`, so that later runs keep them as the user's."""
     if names and (receipt := read_receipt(out, kind)) is not None:
         replace_file(out / RECEIPT_NAME, replace(receipt, files=receipt.files - names).to_bytes())
 
@@ -242,7 +242,7 @@ def _link_files(names: Iterable[str], source: Path, target: Path) -> None:
 
 
 def _swap_folders(one: Path, other: Path) -> bool:
-    """Swap two folders atomically, and return False if the system cannot. Python has no call for this."""
+    """Swap two folders atomically through libc. Return False if the system cannot."""
     libc = ctypes.CDLL(None)
     if sys.platform == "darwin":
         return bool(libc.renamex_np(bytes(one), bytes(other), RENAME_EXCHANGE) == 0)

@@ -101,7 +101,7 @@ def _find_key_location(model: type[ConfigModel], key: str) -> str | None:
 
 
 def _find_nested_model(model: Any, keys: list[Any]) -> Any:
-    """Return the model of the table under `keys`. A list or dict of models consumes one extra key."""
+    """Return the pydantic model of the nested table at the path `keys`, which may hold list indices."""
     if not keys:
         return model
     kind = model.model_fields[keys[0]].annotation

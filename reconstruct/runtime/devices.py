@@ -32,7 +32,7 @@ def resolve_device_name(name: str = "auto") -> str:
 
 @contextmanager
 def use_device(name: str) -> Iterator[None]:
-    """Make "auto" stand for `name` within the block, in this process and in those that it starts."""
+    """Make the device "auto" resolve to `name` within the block, here and in child processes."""
     previous = os.environ.get(DEVICE_VARIABLE)
     os.environ[DEVICE_VARIABLE] = resolve_device_name(name)
     try:
@@ -45,7 +45,7 @@ def use_device(name: str) -> Iterator[None]:
 
 
 def choose_device(name: str = "auto") -> "torch.device":
-    """Return a GPU on which the kernels pass their checks, or else the CPU. "cuda" refuses to fall back."""
+    """Return a GPU that passes the kernel checks, or else the CPU. "cuda" raises instead of falling back."""
     import torch
 
     gpu = next(_find_usable_gpus(name), None)
@@ -53,7 +53,7 @@ def choose_device(name: str = "auto") -> "torch.device":
 
 
 def list_usable_gpus(name: str = "auto") -> list[str]:
-    """Return the `CUDA_VISIBLE_DEVICES` entry of each GPU that workers may use. It is empty on the CPU."""
+    """Return the `CUDA_VISIBLE_DEVICES` entry of each GPU that workers may use, or [] for the CPU."""
     indices = sorted(gpu.index for gpu in _find_usable_gpus(name))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [visible.split(",")[index].strip() if visible else str(index) for index in indices]
@@ -70,7 +70,7 @@ def describe_device(device: "torch.device") -> str:
 
 
 def find_driver_failure(driver: Driver) -> str | None:
-    """Return why the driver lists no GPU on a machine that seems to have one."""
+    """Return why the driver lists no GPU on a machine that seems to have one, or else None."""
     import torch
 
     if driver.failure is None and not driver.gpus and torch.cuda.is_available():  # As with ROCm.

@@ -24,7 +24,7 @@ def hash_file(path: Path) -> str:
 
 
 def walk_files(root: Path, apart_from: Collection[Path] = ()) -> Iterator[Path]:
-    """Yield a file itself, or a folder's non-hidden files in sorted order. Each link is followed once."""
+    """Yield `root` if it is a file, or else its non-hidden files recursively, skipping `apart_from`."""
     if root.is_file():
         yield root
     seen = {path.resolve() for path in apart_from}
@@ -39,5 +39,5 @@ def walk_files(root: Path, apart_from: Collection[Path] = ()) -> Iterator[Path]:
 
 
 def hash_file_stats(files: Iterable[Path]) -> str:
-    """Hash the files' paths, sizes and change times without reading them. Copying a file changes this."""
+    """Hash the files' paths, sizes and change times, without reading their contents."""
     return hash_value([(path.resolve(), path.stat().st_size, path.stat().st_ctime_ns) for path in files])

@@ -1,4 +1,4 @@
-"""Locks between processes. The system releases a lock when its holder ends, however that happens."""
+"""File locks between processes. The system releases a lock when its process exits or crashes."""
 
 import errno
 import logging

@@ -30,7 +30,7 @@ PREFETCH_THREADS = min(count_usable_cores(), 8)  # Decoders and OpenCV release t
 
 
 def prefetch_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Yield `map(work, items)` from threads that run only a few items ahead, so memory stays bounded."""
+    """Yield `map(work, items)` in order, computed by a thread pool that runs a few items ahead."""
     pool = ThreadPoolExecutor(PREFETCH_THREADS)
     pending: deque[Future[Result]] = deque()
     try:

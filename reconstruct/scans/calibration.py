@@ -76,7 +76,7 @@ class Calibration:
     unused_keys: tuple[str, ...] = ()  # Keys in those files that look like calibration but are unknown.
 
     def scale_to_image(self, size: Size, sizes: Sequence[Size]) -> CameraOptics:
-        """Scale the intrinsics to `size`, which is one of the `sizes` of the images that share them."""
+        """Return the optics scaled to the image `size`. `sizes` lists all image sizes that share them."""
         native = self.size or min(sizes, key=lambda candidate: measure_center_offset(self.matrix, candidate))
         (fx, _, cx), (_, fy, cy), _ = self.matrix.tolist()
         degrees = np.degrees(2 * np.arctan(native[0] / (2 * fx)))
@@ -143,7 +143,7 @@ def measure_center_offset(matrix: np.ndarray, size: Size) -> float:
 def make_calibration(
     matrix: np.ndarray | None, source: Path, size: Any = None, lens: Lens | None = None
 ) -> Calibration | None:
-    """Return a calibration, or None if the matrix or the lens is invalid. An invalid `size` is ignored."""
+    """Return a `Calibration`, or None if the matrix or the lens is invalid. An invalid `size` is ignored."""
     lens = lens or Lens()
     is_lens_valid = (np.abs(lens.coefficients) < MAX_DISTORTION_COEFFICIENT).all()
     if matrix is None or not is_pinhole(matrix) or not is_lens_valid:

@@ -141,7 +141,7 @@ class _CameraSection:
         return make_lens(model, [0.0 if number is None else number[0] for number in named])
 
     def list_unused_keys(self) -> list[str]:
-        """Return the remaining keys that look like calibration and that would change something."""
+        """Return the unparsed keys that look like calibration and whose values are not zero or identity."""
         return [
             self.spellings[key]
             for key in self.values
@@ -153,7 +153,7 @@ def read_calibration_file(path: Path) -> CalibrationFile:
     """Read whatever calibration a file holds, which may be none.
 
     Raises:
-        InputError: If the file is damaged, has an unsupported model, or has cameras that have no roles.
+        InputError: If the file is damaged, has an unsupported model, or holds several unnamed cameras.
     """
     file = CalibrationFile(path)
     sections = defaultdict[tuple[str, ...], _CameraSection](_CameraSection)
@@ -271,7 +271,7 @@ def _split_values(text: str) -> str | list[str]:
 
 
 def _flatten(record: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yield each value with the keys that lead to it. A dot in a key, as in `Camera.fx`, nests it too."""
+    """Yield (key path, value) for each leaf of nested dicts. A key such as `Camera.fx` counts as two."""
     if isinstance(record, list) and len(record) <= MAX_LISTED_CAMERAS and dict in map(type, record):
         record = dict(enumerate(record))
     if not isinstance(record, dict):
@@ -288,13 +288,13 @@ def _split_words(key: str) -> list[str]:
 
 
 def _find_role(words: list[str]) -> str:
-    """Return the camera role that the words name, or SHARED if they name both, as in "depth_to_color"."""
+    """Return COLOR or DEPTH if the words name one camera, or SHARED if they name both or neither."""
     roles = {ROLES[stem] for word in words if (stem := word.rstrip("0123456789")) in ROLES}
     return roles.pop() if len(roles) == 1 else SHARED
 
 
 def _parse_depth_unit(value: Any) -> float | None:
-    """Parse a depth unit given as steps per meter (Open3D), meters (RealSense) or millimeters (BOP)."""
+    """Return a depth unit in meters, from steps per meter (Open3D), meters (RealSense) or mm (BOP)."""
     if (scale := get_array([value], 0)) is None:
         with suppress(InputError):
             symbol = re.sub(r"^(?:(m)illi|(c)enti)?met(?:er|re)s?$", r"\1\2m", str(value).lower())

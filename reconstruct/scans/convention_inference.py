@@ -65,7 +65,7 @@ POOR_FIT_ADVICE = (
 
 
 def resolve_convention(scan: Scan, default: ScanConvention, options: ScanOptions) -> Scan:
-    """Convert a scan as stored to meters and OpenCV axes, inferring where it departs from the `default`."""
+    """Convert a scan to meters and OpenCV axes, inferring its convention if `default` does not fit."""
     if (stored := scan.poses) is not None:
         scan = drop_frozen_poses(scan, stored)
     if (unit := parse_length_unit(options.depth_unit)) is not None:
@@ -126,7 +126,7 @@ def _shift_poses(scan: Scan, stored: np.ndarray, offset: int) -> tuple[Scan, np.
 
 
 def _estimate_image_scale(optics: CameraOptics) -> float:
-    """Return the factor on the intrinsics that would bring an off-center principal point to the center."""
+    """Return the scale factor for the intrinsics that moves their principal point to the image center."""
     if measure_center_offset(optics.intrinsics(), optics.size) < MIN_SUSPECT_OFFSET:
         return 1.0
     ratio = float(np.mean(np.divide(optics.size, 2) / (optics.intrinsics()[:2, 2] + 0.5)))
@@ -134,7 +134,7 @@ def _estimate_image_scale(optics: CameraOptics) -> float:
 
 
 def _check_principal_point(scan: Scan, default: ScanConvention) -> tuple[ScanConvention, list[BuildWarning]]:
-    """Check a scan without poses, in which only an off-center principal point can reveal wrong intrinsics."""
+    """Return the convention and warnings for a scan without poses, rescaling off-center intrinsics."""
     optics = scan.stored[0].depth_optics
     if measure_center_offset(optics.intrinsics(), optics.size) < MIN_SUSPECT_OFFSET:
         return default, []
@@ -191,7 +191,7 @@ def _list_candidates(
 
 
 def _choose_scorer(scan: Scan, stored: np.ndarray, conventions: list[ScanConvention]) -> ConventionScorer:
-    """Return the usual scorer, or the one for widely spaced cameras if a few views fit no convention."""
+    """Return a `ConventionScorer`, or a `RigConventionScorer` if a scan of few views fits no convention."""
     scorer = ConventionScorer(scan, stored)
     if scan.has_few_views and len(scan.viewpoints) > 1 and scorer.score(conventions).max() < FIT_SCORE:
         return RigConventionScorer(scan, stored)
@@ -269,7 +269,7 @@ def _refuse_tie(
 
 
 def _report_poor_fit(scan: Scan, score: float, options: ScanOptions) -> BuildWarning:
-    """Refuse a scan that fits poorly, or return a warning if the user has said how its poses are stored."""
+    """Refuse a scan whose frames disagree, or only return a warning if the user gave --poses or --axes."""
     problem = f"agree at only {score:.0%} of the points tried, and no other pose convention clearly fits."
     if options.poses is None and options.axes is None:
         raise InputError(f"The frames of {scan.path} {problem} {POOR_FIT_ADVICE}")
@@ -287,7 +287,7 @@ def _check_scale_and_focal_length(
 ) -> tuple[float | None, list[BuildWarning]]:
     """Search for a depth scale or a focal length under which the frames agree better with the poses.
 
-    Return the factor that the depth clearly needs, if any, and warnings. Refuse a scan that clearly needs
+    Return the scale factor that the depth needs, or None, and warnings. Refuse a scan that clearly needs
     another focal length.
     """
     tried = [(factor, 1.0) for factor in SCALE_FACTORS] + [(1.0, factor) for factor in FOCAL_FACTORS]
@@ -322,7 +322,7 @@ def _check_scale_and_focal_length(
 
 
 def _is_within_pose_error(scan: Scan, convention: ScanConvention, scale: float, median: float) -> bool:
-    """Tell whether scaling the depth would change the camera's path, relative to it, too little to measure.
+    """Tell whether the depth scale error `scale` is small enough to be explained by noise in the poses.
 
     Over a centimeter, a tracker's usual error of a few millimeters looks like a scale that is off by a third.
     """
@@ -333,7 +333,7 @@ def _is_within_pose_error(scan: Scan, convention: ScanConvention, scale: float, 
 
 
 def _refine_scale(scorer: ConventionScorer, convention: ScanConvention, scale: float) -> float:
-    """Return the middle of the scales near `scale` that score about as well as the best."""
+    """Refine a depth scale factor: return the weighted mean of the best-scoring factors near `scale`."""
     factors = scale * FINE_FACTORS
     scores = scorer.score([replace(convention, depth_scale=convention.depth_scale * s) for s in factors])
     weights = np.maximum(scores - 0.95 * scores.max(), 0)
@@ -349,9 +349,10 @@ def _resolve_scale(
     options: ScanOptions,
     median: float,
 ) -> ScanConvention:
-    """Decide whether the depth or the poses are to be scaled, since the frames show only their ratio.
+    """Return the convention with its depth or its poses rescaled so they agree, or refuse an unclear scan.
 
-    The frames agree under `convention` with its depth multiplied by `ratio`, or as it is if that is None.
+    `ratio` is the factor on the depth of `convention` that makes the frames agree, or None if they already
+    do.
     """
     scale = convention.depth_scale * (ratio or 1.0) / default.depth_scale
     stored_m, scaled_m = median * default.depth_scale, median * default.depth_scale * scale

@@ -62,11 +62,11 @@ class ScanConvention:
         return poses @ (np.eye(4) if self.hand_eye_ignored else tool_from_camera) @ AXES[self.axes]
 
     def points_from_stored(self, intrinsics: np.ndarray) -> np.ndarray:
-        """Return the 4x4 map that corrects camera points made with the stored depth and intrinsics."""
+        """Return the 4x4 map that corrects camera-frame points for this depth scale and intrinsics."""
         return make_pose(self.depth_scale * np.linalg.solve(self._correct_intrinsics(intrinsics), intrinsics))
 
     def apply_to(self, scan: Scan) -> Scan:
-        """Convert a scan whose poses, depth unit and intrinsics are still as stored."""
+        """Return the scan with its stored poses, depth unit and intrinsics converted by this convention."""
         if (stored := scan.poses) is not None:
             scan = scan.with_frame_poses(dict(enumerate(self.world_from_cameras(stored))))
         frames = [replace(frame, depth_unit=frame.depth_unit * self.depth_scale) for frame in scan.stored]
@@ -176,7 +176,7 @@ def make_scoring_level(scan: Scan, index: int) -> PyramidLevel:
 def score_conventions(
     scorer: ConventionScorer, conventions: list[ScanConvention], default: ScanConvention
 ) -> np.ndarray:
-    """Score conventions. One that shrinks the camera's path gets 0 unless it beats ignoring translation.
+    """Return the conventions' scores, with 0 for one that fits only by shrinking the camera's path.
 
     Without that rule, a bare table would favor whichever convention makes the camera stand still.
     """
@@ -202,7 +202,7 @@ def compute_odds_ratio(score: float | np.ndarray, others: np.ndarray) -> np.ndar
 def _find_pair_partner(
     usable: list[int], start: int, stored: np.ndarray, thumbnail: Callable[[int], Thumbnail], multiple: int
 ) -> int:
-    """Find how many frames from `start` the view changes, and return the frame `multiple` times as far."""
+    """Return a frame to compare with `start`: `multiple` times as far as the first whose view differs."""
     first, farthest, step = usable[start], max(len(usable) // 4, 1), 1
     direction = 1 if start + farthest < len(usable) else -1
     while True:
@@ -218,7 +218,7 @@ def _find_pair_partner(
 
 
 def measure_depth_change(first: Thumbnail, second: Thumbnail) -> float:
-    """Return the relative change of depth that a tenth of the pixels exceed."""
+    """Return the 90th percentile of the relative depth change per pixel between two frames."""
     if first.depth.shape != second.depth.shape:  # The frames are from different cameras.
         return np.inf
     both = (first.depth > 0) & (second.depth > 0)

@@ -111,7 +111,7 @@ class ReprojectedDepth(NamedTuple):
     sources: np.ndarray  # (H, W, 2) float32: where each pixel lies in the first image
 
     def resample(self, image: np.ndarray) -> np.ndarray:
-        """Resample another image that has the first camera's pixels, such as a confidence image."""
+        """Warp another image of the first camera, such as a confidence image, into the second camera."""
         return cv2.remap(image, self.sources[..., 0], self.sources[..., 1], cv2.INTER_NEAREST)
 
 
@@ -124,8 +124,8 @@ def reproject_depth(
 ) -> ReprojectedDepth:
     """Return the depth that a second camera would measure, as when a driver aligns depth to color.
 
-    A z-buffer finds the surfaces around each new pixel. The pixel is then looked up in the old image at the
-    nearest and the farthest of them, which leaves no cracks and neither dilates nor blurs an outline.
+    A z-buffer gives the nearest and the farthest depth around each new pixel. The pixel is projected back
+    into the old image at both depths, which leaves no cracks and neither dilates nor blurs an outline.
     """
     inverse = _invert_known(depth)
     z_buffer = _render_z_buffer(depth, intrinsics, new_from_old, new_intrinsics, shape)
@@ -168,7 +168,7 @@ def _render_z_buffer(
 
 
 def _measure_slopes(inverse: np.ndarray, focal_length: float) -> list[np.ndarray]:
-    """Return the change of inverse depth per pixel, across and down. It is 0 at steps and beside holes."""
+    """Return the x and y gradients of inverse depth, with 0 at depth discontinuities and beside holes."""
     slopes = (cv2.Sobel(inverse, -1, *order, ksize=1, scale=0.5) for order in ((1, 0), (0, 1)))
     limit = np.float32(MAX_DEPTH_SLOPE / 2 / focal_length) * inverse
     return [slope * (np.abs(slope) < limit) for slope in slopes]
@@ -177,7 +177,7 @@ def _measure_slopes(inverse: np.ndarray, focal_length: float) -> list[np.ndarray
 def _look_up_depth(
     surface: np.ndarray, directions: Sequence[np.ndarray], origin: np.ndarray, guess: np.ndarray
 ) -> ReprojectedDepth:
-    """Follow each new pixel's ray to the inverse depth `guess`, and take what the old camera measured there.
+    """Project each new pixel at inverse depth `guess` into the old camera, and return the depth there.
 
     `directions` and `origin` are the new camera's rays and center in the old camera's homogeneous pixels.
     """

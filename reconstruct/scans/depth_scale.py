@@ -95,7 +95,7 @@ def measure_evidence(depths: list[np.ndarray], unit: float) -> DepthEvidence:
 
 
 def _find_doubt(evidence: DepthEvidence, *, has_alternative: bool) -> str | None:
-    """Return why the unit is doubtful, as the end of a sentence, or None."""
+    """Return why the depth unit is doubtful, as the end of an error's sentence, or None if it is not."""
     distance, q, factor, noise = evidence
     if factor is not None and distance / factor >= PLAUSIBLE_MEDIAN_DEPTH_M[0]:
         return f"and all depths are multiples of {factor:g} mm"
@@ -115,9 +115,9 @@ def _find_doubt(evidence: DepthEvidence, *, has_alternative: bool) -> str | None
 
 
 def _has_plateaus(depths: list[np.ndarray]) -> bool:
-    """Tell whether neighbors often have equal depths, both across and down.
+    """Tell whether neighboring pixels often have equal depth in both x and y, as quantized depth does.
 
-    The rows of a rendered, level plane are evenly spaced in inverse depth too, but no two are equal.
+    This keeps a rendered plane, whose rows are also evenly spaced in inverse depth, from passing for stereo.
     """
     known = sum(np.count_nonzero(depth) for depth in depths)
     return all(
@@ -168,7 +168,7 @@ def _estimate_noise_floor(depths: list[np.ndarray]) -> float | None:
     z, residual = np.concatenate(centers), np.concatenate(residuals)
     if len(z) < MIN_NOISE_PIXELS:
         return None
-    near = np.argsort(z)[: int(0.75 * len(z))]  # The background says little about the floor.
+    near = np.argsort(z)[: int(0.75 * len(z))]  # The background says little about the noise floor.
     bins = np.array_split(near, NOISE_BINS)
     distances = np.array([z[rows].mean() for rows in bins], float)
     if distances[-1] < MIN_NOISE_DEPTH_RATIO * distances[0]:

@@ -24,7 +24,7 @@ class Contours(NamedTuple):
     normals: np.ndarray  # (N, 2) unit vectors in the image, from the near side to the far side
 
     def points(self, intrinsics: np.ndarray) -> np.ndarray:
-        """Return the (N, 3) points in the frame of a depth camera with these intrinsics."""
+        """Back-project the contour pixels, and return them as (N, 3) points in the depth camera's frame."""
         rays = (self.pixels - intrinsics[:2, 2]) / intrinsics.diagonal()[:2]
         return np.column_stack([rays * self.depths[:, None], self.depths])
 
@@ -33,7 +33,7 @@ class Contours(NamedTuple):
 
 
 def find_contours(depth: np.ndarray, intrinsics: np.ndarray) -> Contours:
-    """Find the occluding contours, including those where a hole lies between the two surfaces.
+    """Find a depth image's occluding contours, including those with a hole between the two surfaces.
 
     A wide hole is taken to be the shadow that the near surface casts on the far one.
     """
@@ -67,7 +67,7 @@ def find_contours(depth: np.ndarray, intrinsics: np.ndarray) -> Contours:
 def compute_edge_field(color: np.ndarray) -> np.ndarray:
     """Return an (H, W, 2) field of edges, as the cosine and sine of twice the gradient's angle.
 
-    Its length is the edge's contrast relative to its surroundings, from 0 to 1. The doubled angle ignores
+    Each vector's length is the edge's local relative contrast, from 0 to 1. The doubled angle ignores
     which side is brighter, and texture of random orientation averages to zero.
     """
     logs = np.log(cv2.GaussianBlur(color.astype(np.float32), (0, 0), 0.8) + np.float32(2 * BLACK_LEVEL))

@@ -1,4 +1,4 @@
-"""List, read and unzip a scan's files, tolerating what operating systems and editors do to them."""
+"""List, read and unzip a scan's files, tolerating differences in case, encoding and separators."""
 
 import json
 import re
@@ -142,7 +142,7 @@ def get_numbers(record: Any, *keys: str) -> np.ndarray | None:
 
 
 def is_small_file(path: Path) -> bool:
-    """Tell whether a file is small enough to be read just to see what it holds."""
+    """Tell whether `path` is a file small enough to read just to identify its contents."""
     return path.is_file() and path.stat().st_size <= SMALL_FILE_BYTES
 
 
@@ -198,7 +198,7 @@ def unpack_archive(archive: Path, target: Path) -> None:
 
 
 def _split_member_path(archive: Path, member: zipfile.ZipInfo) -> tuple[str, ...]:
-    """Return the components of a zip member's path, or none for a folder or a system file."""
+    """Return the components of a zip member's path, or () for a folder or a system file."""
     name = member.filename.replace("\\", "/")
     parts = tuple(part for part in name.split("/") if part not in ("", "."))
     if ".." in parts or re.match(r"/|[A-Za-z]:/", name):

@@ -151,7 +151,7 @@ def _read_archive(archive: Path, options: ScanOptions, archives_left: int, sampl
 
 
 def _require_scans(path: Path) -> list[tuple[Path, ScanFormat | None]]:
-    """Return the scans at or under `path` with their formats, or raise if there are none. A zip has None."""
+    """Return (path, format) for each scan at or under `path`, or raise if none. A zip's format is None."""
     try:
         if not path.exists():
             raise InputError(f"{path} does not exist. Give the folder or the file of a scan.")

@@ -54,7 +54,7 @@ EPOCH_SECONDS = (1e9, 2e9)
 
 
 class FrameKeys(NamedTuple):
-    """Each stream's files by a key that increases with time."""
+    """For each stream, such as color or depth, its files keyed by timestamp or frame counter."""
 
     streams: list[dict[float, Path]]
     are_times: bool  # Whether the keys are seconds. Otherwise they are counters.
@@ -66,7 +66,7 @@ class _Dates(NamedTuple):
 
 
 def key_frames(*streams: Sequence[Path]) -> FrameKeys:
-    """Give the files of several streams, such as color and depth, keys that can be compared.
+    """Key the files of several streams, such as color and depth, by the times or counters in their names.
 
     Raises:
         InputError: If two files of one stream have the same number.
@@ -85,7 +85,7 @@ def key_frames(*streams: Sequence[Path]) -> FrameKeys:
 
 
 def parse_times(names: list[str], counts: list[int]) -> list[list[float]] | None:
-    """Return the seconds in the names, split into streams of `counts`, or None unless all hold a time."""
+    """Parse file names as times in seconds, grouped into streams of `counts` names. None if any has none."""
     for parse in (_parse_date_seconds, _parse_ros_stamps, _parse_clock, _parse_decimals) if names else ():
         if (times := parse(names)) is None:
             continue
@@ -107,7 +107,7 @@ def pair_keys(
     *,
     are_times: bool,
 ) -> dict[float, float]:
-    """Return, for each depth key that has a partner in another stream, the partner's key.
+    """Map each depth key (a time or a frame number) to the matching key in `others`, where there is one.
 
     Both lists of keys must be sorted. If they do not simply match, a warning that calls the other stream
     `kind` is appended to `warnings`.
@@ -209,7 +209,7 @@ def _parse_date_seconds(names: list[str]) -> list[float] | None:
 
 
 def _parse_ros_stamps(names: list[str]) -> list[float] | None:
-    """Parse ROS's seconds and nanoseconds, of which the second part is often not padded."""
+    """Parse a ROS stamp in each name as seconds, or return None. Nanoseconds may lack zero padding."""
     matches = _search_all(SECONDS_AND_NANOSECONDS, names)
     if matches is None or max(len(match[2]) for match in matches) < 9:
         return None
@@ -238,7 +238,7 @@ def _are_milliseconds(times: list[float]) -> bool:
 
 
 def _parse_counters(streams: list[list[Path]]) -> list[list[float]]:
-    """Return frame numbers from the one number that varies among the names, or ranks if several vary."""
+    """Return each file's frame number: the number that varies among the names, or else the name's rank."""
     numbers = [_list_varying_numbers([path.stem for path in paths]) for paths in streams]
     if all(len(parts) == 1 for stream in numbers for parts in stream):
         return _unwrap_counter(
@@ -260,7 +260,7 @@ def _parse_counters(streams: list[list[Path]]) -> list[list[float]]:
 
 
 def _unwrap_counter(streams: list[list[float]]) -> list[list[float]]:
-    """Continue a counter that overflowed, as from 9999 to 0000, or a time of day from 235959 to 000000."""
+    """Unwrap frame numbers that overflowed, as from 9999 to 0000, or times from 235959 to 000000."""
     numbers = np.unique([number for stream in streams for number in stream])
     if len(numbers) < 4:
         return streams
@@ -274,7 +274,7 @@ def _unwrap_counter(streams: list[list[float]]) -> list[list[float]]:
 
 
 def _is_counter(column: list[int], numbers: list[tuple[int, ...]]) -> bool:
-    """Tell whether `column` increases strictly when the names are sorted by all of their numbers."""
+    """Tell whether `column`, one number per name, increases when names are sorted by all their `numbers`."""
     by_name = dict(zip(numbers, column, strict=True))
     return bool((np.diff([by_name[parts] for parts in sorted(by_name)]) > 0).all())
 

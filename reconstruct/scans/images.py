@@ -30,7 +30,7 @@ MAX_ARKIT_CONFIDENCE = 2.0
 
 DAMAGED = "is cut short, damaged or not an image"
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MOST_PIXELS is stricter.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # Our own limit is lower.
 
 
 class BrokenFrameError(InputError):
@@ -80,7 +80,7 @@ class ImageFile:
             return _read_exr(self.path) if suffix == ".exr" else _read_array(self.path)
 
     def checked_size(self) -> Size:
-        """Check every byte without a full decode: verify a PNG's checksums, or decode a JPEG at 1/8 size."""
+        """Return the image's (width, height), after a quick check for damage that avoids a full decode."""
         with _translate_decode_errors(self.path), Image.open(self.path) as image:
             size = check_size(image.size, self.path)
             if image.format == "PNG":
@@ -126,7 +126,7 @@ def check_size(size: Size, path: Path) -> Size:
 
 
 def decode_image(file: Path | IO[bytes], path: Path) -> np.ndarray:
-    """Decode an image without applying its EXIF rotation, which the intrinsics do not follow."""
+    """Decode an image to an array. EXIF rotation is ignored, since intrinsics describe the stored pixels."""
     with _translate_decode_errors(path), Image.open(file) as image:
         check_size(image.size, path)
         keeps_mode = image.mode[0] in "IF" or image.mode in ("L", "RGB")

@@ -52,12 +52,12 @@ def parse_calibration(given: Intrinsics) -> Calibration:
 
 
 def get_user_camera(options: ScanOptions) -> Calibration | None:
-    """Return the color camera that the user gives, if any."""
+    """Return the color camera's calibration from --intrinsics, or None if that option is not given."""
     return None if options.intrinsics is None else parse_calibration(options.intrinsics)
 
 
 def get_user_depth_camera(options: ScanOptions) -> Calibration | None:
-    """Return the depth camera that the user gives apart from the color camera, if any."""
+    """Return the depth camera's calibration from the user's options, or None if it has no separate one."""
     if options.depth_intrinsics is not None:
         return _parse_option(options.depth_intrinsics, "--depth-intrinsics")[1]
     if options.intrinsics is None:
@@ -67,7 +67,7 @@ def get_user_depth_camera(options: ScanOptions) -> Calibration | None:
 
 
 def apply_calibrations(listing: Listing, options: ScanOptions) -> None:
-    """Give the entries the user's intrinsics, and any depth unit that comes with their calibration."""
+    """Apply the user's intrinsics, and any depth unit in a calibration file, to a listing in place."""
     given, given_depth = get_user_camera(options), get_user_depth_camera(options)
     override = cache(lambda color, depth: _override_cameras(color, depth, given, given_depth))
     has_own_unit = listing.convention.is_depth_unit_stated
@@ -100,9 +100,9 @@ def apply_calibrations(listing: Listing, options: ScanOptions) -> None:
 def find_calibrations(
     options: ScanOptions, *folders: Path | None, ignoring: str = "", default: Calibration | None = None
 ) -> CalibrationPair | None:
-    """Return the cameras of the first folder that has any, or else the user's, or else the `default`.
+    """Return color and depth calibrations from the first folder with any, else the user's, else `default`.
 
-    Distortion and the depth unit may be in further files. Those whose names match `ignoring` are passed over.
+    Distortion and the depth unit may come from other files. File names that match `ignoring` are skipped.
     """
     given = get_user_camera(options)
     try:
@@ -115,7 +115,7 @@ def find_calibrations(
 
 
 def read_calibrations(paths: Iterable[Path]) -> CalibrationPair:
-    """Read the color and depth cameras from files that each hold a camera. File names give the roles."""
+    """Read the color and depth calibrations from files. A file's name may say which camera it describes."""
     cameras = _combine_files([_read_with_camera(path) for path in paths], None)
     assert cameras is not None
     return cameras
@@ -168,7 +168,7 @@ def _read_with_camera(path: Path) -> CalibrationFile:
 
 
 def _read_folders(folders: Sequence[Path | None], ignoring: str, *, required: bool) -> list[CalibrationFile]:
-    """Read the files that may hold calibration, in the folders up to the first that has intrinsics."""
+    """Read the calibration files in `folders`, stopping after the first folder that has intrinsics."""
     files: list[CalibrationFile] = []
     optional: list[CalibrationFile] = []
     errors = []

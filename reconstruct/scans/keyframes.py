@@ -129,7 +129,7 @@ def _drop_stationary(indices: list[int], views: np.ndarray) -> list[int]:
 
 
 def _group_candidates(centers: list[int], indices: list[int], views: np.ndarray) -> list[list[int]]:
-    """Group each center with a few frames that are nearer to it than to any other center."""
+    """Return, for each frame in `centers`, a group of a few nearby frames from which to pick a keyframe."""
     groups = {center: [center] for center in centers}
     center_views = views[centers]
     for index in sorted(set(indices) - set(centers)):

@@ -67,7 +67,7 @@ class Listing:
         self.skipped.append(BrokenFrameError(path, problem))
 
     def skip_photo(self, path: Path, number: int) -> None:
-        """Skip a photo that has no depth image, but remember it in case it belongs to another frame."""
+        """Record a photo without a depth image as skipped, and keep it for possible pairing by content."""
         self.skip(path, "has no depth image")
         self.unpaired_photos[number] = ImageFile(path)
 
@@ -127,10 +127,10 @@ def _select_valid_poses(
 
 
 def _find_common_sizes(valid: dict[FrameEntry, _ImageInfo]) -> dict[FrameEntry, tuple[Size, Size]]:
-    """Return, for each entry, the commonest color and depth sizes of its camera.
+    """Return, for each entry, the most common color and depth sizes among the frames of its camera.
 
-    The cameras of a rig are told apart by their intrinsics. Where those take many values, as a phone's do,
-    there is one camera.
+    The cameras of a rig are told apart by their intrinsics. If there are many different intrinsics, as from a
+    phone, all frames count as one camera's.
     """
     by_intrinsics = defaultdict(list)
     for entry in valid:
@@ -173,7 +173,7 @@ def _make_frames(
 
 
 def _check_image_sample(entries: list[FrameEntry], sample: int) -> dict[FrameEntry, _ImageInfo]:
-    """Check a sample of frames and assume the rest match. Return {} if any is invalid or they differ."""
+    """Check a sample of frames, and return its image sizes for all entries, or {} if it is not uniform."""
     starts = sample_indices(len(entries) - SAMPLED_RUN_FRAMES + 1, sample // SAMPLED_RUN_FRAMES)
     sampled = (entries[start + k] for start in starts for k in range(SAMPLED_RUN_FRAMES))
     outcomes = set(prefetch_map(_check_images, sampled))

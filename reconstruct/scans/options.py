@@ -24,7 +24,7 @@ Intrinsics = Location | tuple[float, float, float, float] | list[float] | np.nda
 
 
 class ScanKeywords(TypedDict, total=False):
-    """The keywords of `read_scan`. Each is also a flag, and docs/scans.md describes them."""
+    """The keyword arguments of `read_scan`. Each is also a command-line flag (docs/scans.md)."""
 
     intrinsics: Intrinsics | None
     depth_unit: str | float | None

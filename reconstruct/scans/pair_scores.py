@@ -53,7 +53,7 @@ CHANGE_SIDE_PX, CHANGE_SAMPLES = 32, 5
 
 
 class Slot(NamedTuple):
-    """A step of the capture, with a depth image, a photo or both. A `place` is an index into the slots."""
+    """One capture instant, with a depth image, a photo or both. A `place` is an index in a list of slots."""
 
     frame: int | None  # The depth image's index in the scan.
     photo: ImageSource | None
@@ -85,7 +85,7 @@ class PairScorer(Protocol):
 
 
 def list_slots(scan: Scan, listing: Listing) -> list[Slot]:
-    """List the slots in capture order. Skipped frames keep theirs, so that offsets stay constant."""
+    """Return a scan's slots in capture order, including skipped frames so that offsets stay constant."""
     indices = {id(frame.images): index for index, frame in enumerate(scan.stored)}
     slots = [
         (entry.number, Slot(indices.get(id(entry.images)), entry.images.color)) for entry in listing.entries
@@ -106,14 +106,14 @@ class ContourScorer:
         self.outline = lru_cache(maxsize=CACHED_OUTLINES)(self._find_outline)
 
     def score(self, place: int, offset: int) -> float:
-        """Return the mean edge strength under the contours, or 0 if there are too few to tell."""
+        """Return the edge strength of photo `place` under the depth contours `offset` slots later, or 0."""
         return float(self._score_shifted(place, offset, np.zeros((1, 2)))[0])
 
     def is_readable(self, place: int) -> bool:
         return self.edges(place) is not None
 
     def is_explained_by_registration(self, displaced: dict[int, int]) -> bool:
-        """Tell whether shifting all photos by some pixels fits about as well as re-pairing them."""
+        """Tell whether a pixel shift of all photos fits about as well as the frame offsets in `displaced`."""
         shifts = (
             np.array(list(product(SHIFTS_PX, repeat=2))) * max(self._shape) * self._scale / CONTOUR_SIDE_PX
         )
@@ -251,7 +251,7 @@ class FeatureRigidity:
         return make_frame_thumbnail(self._scan.load_without_color(frame), DEPTH_SIDE_PX)
 
     def _match_features(self, first: int, second: int) -> np.ndarray | None:
-        """Return (2, N, 3) rays of the matches that fit one homography."""
+        """Return the (2, N, 3) rays of two photos' SIFT matches that fit one homography, or None."""
         source, target = self._features(first), self._features(second)
         if source is None or target is None:
             return None
@@ -285,7 +285,7 @@ class FeatureRigidity:
 
 
 class TextureScorer:
-    """Scores a photo against the photos a stride before and after it, with all three at the same offset."""
+    """Scores a photo and depth pairing by how well the photo agrees with an earlier and a later photo."""
 
     def __init__(
         self,
@@ -304,7 +304,7 @@ class TextureScorer:
             self._neighbors[later].append(earlier)
 
     def score(self, place: int, offset: int) -> float:
-        """Return the better of the two agreements, since a frame may have been dropped on one side."""
+        """Return a photo's best agreement with its two neighbors, when each uses the depth `offset` later."""
         pair, *others = (self._pair_with_frame(index, offset) for index in (place, *self._neighbors[place]))
         scores = (self._comparison.compare(pair, other) or 0.0 for other in others if pair and other)
         return max(scores, default=0.0)

@@ -1,4 +1,4 @@
-"""Check by content that each photo belongs to its depth image, and pair the two streams again if not.
+"""Check by image content that each photo belongs to its depth image, and re-pair the streams if not.
 
 A pair is scored by the strength of the photo's edges under the occluding contours of the depth, or in a scene
 without contours by how neighboring photos agree. Where sampled photos clearly fit other frames better, the
@@ -48,10 +48,10 @@ TEXTURE_OFFSETS = range(-6, 7)
 
 
 def verify_pairs(scan: Scan, listing: Listing) -> Scan:
-    """Return the scan with each photo at the depth image that it shows, and a warning if any was moved.
+    """Return the scan with its photos re-paired to depth images by contours, and a warning if any moved.
 
     Raises:
-        InputError: If the photos clearly show other frames, in no order that can be followed.
+        InputError: If the photos clearly show other frames, and no consistent offsets explain them.
     """
     slots = list_slots(scan, listing)
     photos = [place for place, slot in enumerate(slots) if slot.photo is not None]
@@ -126,14 +126,14 @@ def verify_pairs_by_texture(scan: Scan, listing: Listing) -> Scan:
 
 
 def _is_in_range(slots: list[Slot], place: int, offsets: dict[int, int]) -> bool:
-    """Tell whether a photo's offset keeps it within the scan."""
+    """Tell whether the photo at `place`, moved by its frame offset, still lies within the scan."""
     return 0 <= place + offsets[place] < len(slots)
 
 
 def _find_displaced_by_texture(scorer: TextureScorer, places: list[int], offsets: range) -> dict[int, int]:
-    """Return the offsets of the photos that clearly agree with their neighbors better at another frame.
+    """Return the frame offsets of the photos whose texture score is clearly better at another frame.
 
-    Among many offsets one may suit a photo by chance, so a far one counts only if it suits two.
+    Among many offsets one may fit a photo by chance, so a large offset counts only if it fits two photos.
     """
     scores = np.array([[scorer.score(place, offset) for offset in offsets] for place in places])
     is_better = scores > np.maximum(MIN_AGREEMENT, scores[:, [offsets.index(0)]] + MIN_AGREEMENT_GAIN)
@@ -189,7 +189,7 @@ def _find_common_offset(scorer: ContourScorer, anchors: list[int]) -> int:
 
 
 def _find_displaced_run(scorer: ContourScorer, stated: list[int], anchors: list[int]) -> dict[int, int]:
-    """Return the offsets of a stretch of photos that is faintly out of step, as after a dropped frame."""
+    """Return the frame offsets of a run of photos that lag or lead their depth, as after a dropped frame."""
 
     def score_near(places: list[int]) -> np.ndarray:
         return np.array([[scorer.score(place, offset) for offset in NEAR_OFFSETS] for place in places])
@@ -228,13 +228,13 @@ def _improves_most_photos(scorer: ContourScorer, offsets: dict[int, int]) -> boo
 
 
 def _choose_for_wide_search(places: list[int]) -> list[int]:
-    """Choose a few photos, avoiding the first and last, whose depth frames may lie outside the scan."""
+    """Choose a few photos for the search over large frame offsets, avoiding the first and the last."""
     inner = places[1:-1] if len(places) > WIDELY_SEARCHED_PHOTOS + 1 else places
     return [inner[row] for row in sample_indices(len(inner), WIDELY_SEARCHED_PHOTOS)]
 
 
 def _align_streams(scorer: PairScorer, photos: list[int], displaced: dict[int, int]) -> dict[int, int] | None:
-    """Return every photo's offset, or None unless a few runs of equal offsets explain `displaced`."""
+    """Return every photo's frame offset by the Viterbi algorithm, or None if it does not fix `displaced`."""
     candidates = sorted({0, *(offset + step for offset in displaced.values() for step in (-1, 0, 1))})
     rows = track(photos, "Pairing photos with depth")
     scores = np.array([[scorer.score(place, offset) for offset in candidates] for place in rows])
@@ -253,7 +253,7 @@ def _align_streams(scorer: PairScorer, photos: list[int], displaced: dict[int, i
 
 
 def _find_viterbi_path(scores: np.ndarray) -> np.ndarray:
-    """Return a column for each row, with the highest total score after the cost of each change of column."""
+    """Return the column for each row that maximizes the total score, less SWITCH_COST for each change."""
     columns = np.arange(scores.shape[1])
     totals, sources = scores[0], []
     for row in scores[1:]:
@@ -267,7 +267,7 @@ def _find_viterbi_path(scores: np.ndarray) -> np.ndarray:
 
 
 def _reassign_photos(scan: Scan, slots: list[Slot], offsets: dict[int, int], scorer: PairScorer) -> Scan:
-    """Move each readable photo by its offset. If two land on one frame, the better one is kept."""
+    """Return the scan with each photo moved by its frame offset. Of two on one frame, the better stays."""
     by_frame = defaultdict(list)
     for place, offset in offsets.items():
         is_valid = slots[place].frame is not None or scorer.is_readable(place)

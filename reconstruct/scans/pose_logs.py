@@ -73,7 +73,7 @@ class PoseColumns:
     """The columns of a pose log that hold the position, the rotation and the time or frame number."""
 
     headings: Sequence[str]
-    first_row: int  # Counts the lines that `read_lines` returns.
+    first_row: int  # An index into the rows that `read_field_rows` returns.
     indices: Mapping[str, int]  # By the names in `COLUMN_PATTERNS`.
     rotation: Sequence[str]
 
@@ -124,7 +124,7 @@ def read_pose(path: Path | None) -> np.ndarray | None:
 
 
 def read_pose_log(path: Path) -> PoseLog:
-    """Read all poses of a file. There are none if it is not laid out as a log of poses."""
+    """Return a pose file's keys, key kind and poses. The list of poses is empty for an unknown layout."""
     suffix = path.suffix.lower()
     if suffix == ".json":
         return _read_json_log(parse_json(path))
@@ -191,7 +191,7 @@ def find_pose_columns(path: Path) -> PoseColumns | None:
         The columns, or None if no line names a position and a rotation.
 
     Raises:
-        InputError: The headings leave the order of the quaternion open.
+        InputError: The headings do not say whether the quaternion's scalar is first or last.
     """
     lines = [line for line in read_text(path).splitlines() if line.strip(",; \t")]
     rows_above = 0
@@ -238,7 +238,7 @@ def _make_pose(position: np.ndarray, rotation: np.ndarray, is_euler: bool) -> np
 def _interpolate_at_milliseconds(
     keys: np.ndarray, matrices: list[np.ndarray], numbers: list[int]
 ) -> list[np.ndarray | None]:
-    """Interpolate the log at frame numbers read as milliseconds. Return [] if they do not span the log."""
+    """Interpolate poses at frame `numbers` taken as milliseconds. Return [] if they do not span the log."""
     span = (numbers[-1] - numbers[0]) / 1000
     spans_log = any(span <= unit * np.ptp(keys) < 2 * span for unit in TIME_UNITS)
     if not spans_log or np.diff(numbers).min(initial=1e9) < MIN_MILLISECOND_STEP:
@@ -272,7 +272,7 @@ def _read_array_log(array: np.ndarray) -> PoseLog:
 
 
 def _read_json_log(record: Any) -> PoseLog:
-    """Read a list of poses or a table of them by frame. Either may be under a key such as "poses"."""
+    """Read a pose log from a JSON list, or a dict by frame. Either may be under a key such as "poses"."""
     record = _find_value(record, POSE_KEY) or record
     if (single := _convert_record(record)).any():
         return np.zeros(1), None, [single]
@@ -297,13 +297,13 @@ def _key_by_frame(names: list[str], matrices: list[np.ndarray]) -> PoseLog:
 
 
 def _find_value(record: Any, pattern: str) -> Any:
-    """Return the value of the first key that matches, or None."""
+    """Return the value of a dict's first key that matches the regular expression `pattern`, or None."""
     items = record.items() if isinstance(record, dict) else ()
     return next((value for key, value in items if re.fullmatch(pattern, key.lower())), None)
 
 
 def _convert_record(record: Any) -> np.ndarray:
-    """Convert one pose in parsed JSON, which may be under a key such as "pose"."""
+    """Convert a pose in parsed JSON to a 4x4 matrix, or all zeros if it is invalid."""
     for _ in range(MAX_JSON_NESTING):
         if (inner := _find_value(record, POSE_KEY)) is not None:
             record = inner
@@ -352,7 +352,7 @@ def _split_rows(rows: np.ndarray) -> PoseLog:
 
 
 def _keep_numeric_lines(lines: list[list[str]]) -> list[list[str]]:
-    """Drop titles and rows of units. A row of NaN marks a lost pose, and is kept."""
+    """Return the lines that hold numbers, dropping titles. A row of NaN marks a lost pose, and is kept."""
     return [line for line in lines if set(line) == {"nan"} or not np.isnan([*map(parse_float, line)]).all()]
 
 

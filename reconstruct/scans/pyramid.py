@@ -145,7 +145,7 @@ def transform_level_points(level: PyramidLevel, target_from_source: np.ndarray) 
 def measure_agreement(
     source: PyramidLevel, target: PyramidLevel, target_from_source: np.ndarray
 ) -> Agreement:
-    """Project the source's points into the target under (..., 4, 4) matrices, which need not be rigid."""
+    """Return how well the source's points match the target frame under each of (..., 4, 4) transforms."""
     points = transform_level_points(source, target_from_source)
     _, _, pixels, depth = target.project(points)
     overlaps = depth > 0
@@ -179,9 +179,9 @@ def measure_mutual_agreement(
 def measure_visible_agreement(
     source: PyramidLevel, target: PyramidLevel, target_from_source: np.ndarray
 ) -> np.ndarray:
-    """Return a score from 0 to 1 for cameras far apart, under each of (..., 4, 4) matrices.
+    """Score the depth agreement of two distant cameras from 0 to 1, under each of (..., 4, 4) transforms.
 
-    It is the share of points that agree in depth, among those that are not hidden from the other camera.
+    The score is the fraction of points that agree in depth, among those not hidden from the other camera.
     """
     near, visible = np.zeros((2, *target_from_source.shape[:-2]))
     for moving, fixed, matrices in _list_both_directions(source, target, target_from_source):

@@ -76,7 +76,7 @@ class StoredFrame:
         return frame if self.recalibration is None else self._recalibrate(frame, self.recalibration)
 
     def _recalibrate(self, frame: Frame, correction: Recalibration) -> Frame:
-        """Reproject depth into the corrected color camera, at the depth's resolution."""
+        """Return the frame with corrected intrinsics, and its depth reprojected into the color camera."""
         frame = replace(
             frame,
             color_intrinsics=frame.color_intrinsics @ correction.color_zoom,

@@ -48,7 +48,7 @@ MAX_HAND_EYE_OFFSET_M = 2.0
 
 
 def apply_tool_poses(listing: Listing, folder: Path, options: ScanOptions) -> Listing:
-    """Pose a wrist camera from a log of tool poses and a hand-eye matrix, if there are any."""
+    """Return the listing with wrist camera poses from a tool pose log and a hand-eye matrix, if present."""
     files = list_folder(folder)
     log = _choose_file(options.tool_poses, files, "tool_poses.csv", "tool_poses.txt")
     hand_eye = _choose_file(options.hand_eye, files, "hand_eye.txt", "hand_eye.csv")
@@ -80,7 +80,7 @@ def apply_tool_poses(listing: Listing, folder: Path, options: ScanOptions) -> Li
 
 
 def apply_pose_log(listing: Listing, folder: Path) -> None:
-    """Give the entries the poses of a log in the folder, if they have none."""
+    """If the listing's entries have no poses, assign them poses from a log file in `folder`, in place."""
     entries = listing.entries
     if not entries or any(entry.pose is not None for entry in entries):
         return

@@ -85,7 +85,10 @@ class Trajectory:
     def interpolate(
         self, time: float, max_gap: float = MAX_POSE_GAP_S, max_hold: float = MAX_POSE_HOLD_S
     ) -> np.ndarray | None:
-        """Interpolate across a gap of up to `max_gap` seconds, or within `max_hold` of a sample."""
+        """Interpolate the pose at `time`. Return None if there is no usable sample around that time.
+
+        `time` must lie between samples at most `max_gap` seconds apart, or within `max_hold` of a sample.
+        """
         if not len(self.times):
             return None
         index = int(np.searchsorted(self.times, time))

@@ -121,7 +121,7 @@ def describe_scan_problems(
 
 
 def _find_neighbor(poses: np.ndarray, index: int, median_depth: float) -> int | None:
-    """Return the frame nearest in order whose view differs enough to test the poses."""
+    """Return the frame nearest to `index` in order whose pose differs enough to compare depths, or None."""
     moved = np.linalg.norm(poses[:, :3, 3] - poses[index, :3, 3], axis=1) / median_depth
     turned = np.linalg.norm(poses[:, :3, 2] - poses[index, :3, 2], axis=1)
     apart = np.flatnonzero(np.maximum(moved, turned) > MIN_MISMATCH_BASELINE)

@@ -64,7 +64,7 @@ class Video:
         raise BrokenFrameError(self.path, f"is damaged at frame {number}. Copy the scan again.")
 
     def _count_hidden(self, times: list[float]) -> int:
-        """Count the leading frames that an edit list hides, by comparing packet times with decoded times."""
+        """Count the leading frames that an MP4 edit list hides, by comparing packet and decoded times."""
         capture, last = self._open(), -np.inf
         if len(times) > MAX_SEQUENTIAL_FRAMES:
             capture.set(cv2.CAP_PROP_POS_MSEC, times[-MAX_SEQUENTIAL_FRAMES])

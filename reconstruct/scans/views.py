@@ -17,7 +17,7 @@ REFERENCE_WIDTH_PX = 640
 
 
 def make_depth_view(frame: Frame, pose: np.ndarray, typical_depth: float, longest_side: int) -> DepthView:
-    """Make a view of a frame at a working resolution, with cleaned depth and per-pixel fusion weights."""
+    """Convert a frame to a downscaled `DepthView`, with cleaned depth and per-pixel fusion weights."""
     scale = min(MAX_DEPTH_SIDE_PX / max(frame.depth.shape), 1.0)
     shape, intrinsics = scale_camera(frame.depth.shape, frame.depth_intrinsics, scale)
     depth = clean_depth(resample_nearest(frame.depth, frame.depth_intrinsics, intrinsics, shape), intrinsics)

@@ -53,7 +53,7 @@ class BuildInputs:
         return hash_value([self.settings, self._contents_digest])
 
     def describe_changes(self, record: Mapping[str, Any]) -> list[str]:
-        """List in words what differs from a stored record. Files are read only if their stats differ."""
+        """Return phrases that say how these inputs differ from a stored `record`, or [] if they do not."""
         if not isinstance(earlier := record.get("settings"), dict):
             return ["it is not known what it was built from"]
         names = [name for name in self.settings | earlier if self.settings.get(name) != earlier.get(name)]

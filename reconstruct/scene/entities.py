@@ -1,9 +1,8 @@
 """The entity table, which names every rigid body and joint of a scene and gives each body its index.
 
-Physics reports poses in the table's order, the renderer draws splats in it, and `View.ids` holds its indices.
-The order is: the background, the objects, the parts of articulated objects, each robot's links, the fixtures,
-the distractors, and the supports. The background and the objects therefore have the same indices whether or
-not there are robots.
+Body poses, splats and `View.ids` all use these indices. The order is: the background, the objects, the parts
+of articulated objects, each robot's links, the fixtures, the distractors, and the supports. The background
+and the objects therefore have the same indices whether or not there are robots.
 """
 
 from collections.abc import Iterator, Mapping
@@ -112,7 +111,7 @@ class EntityTable:
         return by_name[name]
 
     def links_of(self, base: Entity) -> list[Entity]:
-        """Return an object or a robot followed by its other links, each after its parent."""
+        """Return the entity `base` of an object or a robot, followed by its other links, parents first."""
         return [entity for entity in self._entities if entity.root is base]
 
     def joints(self) -> dict[str, Entity]:

@@ -153,7 +153,7 @@ class Workspace(Record):
 
 
 class Light(Record):
-    """One area light plus ambient light. Shares are RGB fractions of the light on the open support."""
+    """One area light plus ambient light. Each `_share` is its RGB fraction of the unshadowed light."""
 
     to_lamp: Vector
     lamp_radius: float = Field(gt=0)  # Radians.
@@ -205,7 +205,7 @@ class Robot(Record):
 
 
 class StoredWarnings(Record):
-    """The two lists in which `scene.json` holds the warnings."""
+    """The warnings as `scene.json` stores them: a list of texts, and a list of structured records."""
 
     warnings: list[str]
     warning_records: list[BuildWarning] = []
@@ -232,7 +232,7 @@ class Quality(Record):
     @model_validator(mode="before")
     @classmethod
     def _match_records_to_sentences(cls, fields: Any) -> Any:
-        """Give each stored warning text its record. Earlier releases stored only the texts."""
+        """Pair each stored warning text with its `BuildWarning`, which is created if it is missing."""
         if not isinstance(fields, dict) or "warnings" not in fields:
             return fields
         stored = StoredWarnings.model_validate(fields)
@@ -242,7 +242,7 @@ class Quality(Record):
 
 
 class ColorRegistration(Record):
-    """How the color camera was found to differ from what the scan states."""
+    """The estimated difference between the true color camera and the scan's stated calibration."""
 
     focal_scale: float  # The estimated focal length divided by the stated one.
     principal_shift_px: Pair

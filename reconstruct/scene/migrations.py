@@ -14,7 +14,7 @@ STORED_SENTENCES = {
 
 
 def migrate_warning(text: str) -> BuildWarning:
-    """Return the record for a warning that was stored as a sentence alone."""
+    """Convert a warning that an earlier release stored as plain text to a `BuildWarning` with a code."""
     for pattern, code in STORED_SENTENCES.items():
         if match := re.fullmatch(pattern, text):
             return BuildWarning(code, text, match.groupdict().get("subject"))

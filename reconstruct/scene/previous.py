@@ -1,4 +1,4 @@
-"""The scene that a build is about to replace, and whether its user has put work into it."""
+"""The scene that a build is about to replace, and whether the user has edited or calibrated it."""
 
 from dataclasses import dataclass
 from itertools import chain, count

@@ -68,7 +68,7 @@ def _check_obj_ending(path: Path) -> None:
 
 
 def list_scene_files(folder: Path, manifest: Manifest) -> list[str]:
-    """Return every file needed to open a scene: the manifest, the files it names, and those of its URDFs."""
+    """Return every file needed to open a scene: its manifest, the files named there, and URDF meshes."""
     model_folders = [Path(entry.urdf).parent for entry in manifest.objects if entry.kind == "articulated"]
     if manifest.robot is not None and manifest.robot.description is not None:
         model_folders.append(Path(manifest.robot.description).parent)

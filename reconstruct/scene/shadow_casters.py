@@ -50,7 +50,7 @@ def _split_points(points: np.ndarray, cuts: int) -> list[np.ndarray]:
 
 
 def _fit_caster(points: np.ndarray) -> ShadowCaster:
-    """Start from the bounding box, and greedily add the face of the convex hull that cuts deepest into it."""
+    """Fit a convex shadow caster to points, by greedily cutting their bounding box with hull faces."""
     hull = _compute_hull(points)
     corners = points[hull.vertices]
     center = (corners.min(axis=0) + corners.max(axis=0)) / 2

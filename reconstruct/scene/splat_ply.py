@@ -91,7 +91,7 @@ def read_vertices(path: Path, advice: str, max_count: float = math.inf) -> np.nd
 
 
 def _read_header(file: IO[bytes]) -> tuple[str, int, np.dtype]:
-    """Return the encoding, the number of vertices and their type."""
+    """Parse a PLY header, and return the encoding, the vertex count and the vertices' NumPy dtype."""
     if b"ply" not in file.readline(100):
         raise ValueError("its first line is not 'ply'")
     lines = []

@@ -76,7 +76,7 @@ def find_support_under(manifest: Manifest, point: np.ndarray) -> int:
 
 
 def make_test_table(support: Support, side: float, thickness: float) -> Support:
-    """Return a square box at the origin that has the friction and restitution of `support`."""
+    """Return a square, box-shaped support at the origin with the friction and restitution of `support`."""
     shape = {"size": [side, side, thickness], "outline": None, "holes": []}
     return support.model_copy(update={"scene_from_support": np.eye(4).tolist(), **shape})
 
@@ -114,7 +114,7 @@ def _decompose(polygon: shapely.Polygon, thickness: float) -> tuple[Triangles, .
 def _split_polygon(polygon: shapely.Polygon) -> list[shapely.Polygon]:
     """Cut a polygon into convex pieces along the lines of its own edges, shortest cut first.
 
-    An L becomes two rectangles, whose bounding boxes spare PyBullet most tests against the farther one.
+    An L shape becomes two rectangles, whose tight bounding boxes save PyBullet most collision tests.
     """
     if _is_convex(polygon):
         return [polygon.convex_hull]
@@ -147,7 +147,7 @@ def _list_edges(polygon: shapely.Polygon) -> list[shapely.LineString]:
 
 
 def _grow_within(piece: shapely.Polygon, polygon: shapely.Polygon) -> tuple[shapely.Polygon, float]:
-    """Dilate a piece within the polygon. Return it, and the share of a full ramp's length that it grew."""
+    """Dilate `piece` within `polygon`. Return the result, and its growth as a fraction of a ramp's length."""
     edges = sorted(_list_edges(polygon), key=piece.distance)
     for share in (1.0, 0.5, 0.25, 0.125):
         grown = piece.buffer(share * RAMP_PROFILE_M[-1][0], join_style="mitre")
@@ -179,7 +179,7 @@ def _is_convex(polygon: shapely.Geometry) -> bool:
 
 
 def _extrude(polygon: shapely.Polygon, thickness: float) -> Triangles:
-    """Extend a polygon downward from z = 0."""
+    """Extrude a polygon from z = 0 down by `thickness`, and return the closed mesh."""
     triangles = shapely.orient_polygons(shapely.get_parts(shapely.constrained_delaunay_triangles(polygon)))
     corners = shapely.get_coordinates(triangles).reshape(-1, 4, 2)[:, :3]
     flat, indices = np.unique(corners.reshape(-1, 2), axis=0, return_inverse=True)

@@ -46,7 +46,7 @@ class Joint:
 
 
 def make_mimic_matrix(joints: Sequence[Joint], free: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Return the matrix and the offsets that give the positions of `joints` from those of the `free` ones."""
+    """Return the matrix and offsets that map the `free` joints' positions to the positions of `joints`."""
     rules = [joint.mimic or Mimic(joint.name, 1.0, 0.0) for joint in joints]
     gains = [[rule.multiplier * (rule.leader == name) for name in free] for rule in rules]
     return np.reshape(gains, (len(joints), len(free))), np.array([rule.offset for rule in rules])

@@ -61,7 +61,7 @@ def find_candidates(surface: SceneSurface) -> Candidates:
 def find_sheets(surface: SceneSurface, taken: np.ndarray) -> list[np.ndarray]:
     """Return the vertex indices of each object that barely rises from the support, such as a coaster.
 
-    Such a sheet is flat, differs from the support in color, and does not touch the vertex mask `taken`.
+    Such an object is flat, differs from the support in color, and does not touch the vertex mask `taken`.
     """
     vertices, colors, tolerance = surface.vertices, surface.mesh.colors, surface.tolerance
     heights = vertices[:, 2]

@@ -1,4 +1,4 @@
-"""A labeling of the surface's vertices, with queries on how its clusters touch."""
+"""Clusters of the fused surface's vertices, with queries on where they touch each other."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ class Contacts:
 
 
 class Clusters:
-    """Clusters of vertices. `labels` has each vertex's cluster or -1, and `members` the inverse mapping."""
+    """Clusters of vertices. `labels` maps each vertex to a cluster or -1, and `members` is the inverse."""
 
     def __init__(self, surface: SceneSurface, labels: np.ndarray) -> None:
         self.surface, self.labels = surface, labels
@@ -46,7 +46,7 @@ class Clusters:
         return self.surface.vertices[rows[:: len(rows) // MAX_CLUSTER_SAMPLES + 1]]
 
     def find_neighbors(self, rows: np.ndarray) -> np.ndarray:
-        """Return the (N, K) nearest labeled vertices of the vertices `rows`, each padded with itself."""
+        """Return (N, K) indices of the clustered vertices near each of `rows`, padded with its own index."""
         points, reach = self.surface.vertices[rows], CONTACT_VOXELS * self.surface.voxel
         distances, nearest = self._tree.query(points, CONTACT_NEIGHBORS, distance_upper_bound=reach)
         return np.where(np.isfinite(distances), self._rows.take(nearest, mode="clip"), rows[:, None])
@@ -61,13 +61,13 @@ class Clusters:
         return Contacts(self.surface.vertices[rows[touching]], labels)
 
     def find_seam(self, label: int, other: int) -> np.ndarray:
-        """Return the vertices of one cluster that the mesh connects to another."""
+        """Return the vertices of cluster `label` that share a mesh edge with cluster `other`."""
         rows = self.members[label]
         starts, ends = self._edges[rows].nonzero()
         return np.unique(rows[starts[self.labels[ends] == other]])
 
     def find_larger_nearby(self, label: int, reach: float) -> list[int]:
-        """Return the clusters with more vertices that come within `reach` of this one, the nearest first."""
+        """Return the labels of larger clusters within `reach` of cluster `label`, the nearest first."""
         low, high = self._bounds[label]
         gaps = {}
         tree = KDTree(self.surface.vertices[self.members[label]])
@@ -82,7 +82,7 @@ class Clusters:
 
 
 def drop_stray_pieces(surface: SceneSurface, rows: np.ndarray) -> np.ndarray:
-    """Return the vertices `rows` without small, distant pieces, which a mask took in from the background."""
+    """Return the vertex indices `rows` without small, disconnected pieces, such as masked background."""
     pieces = label_grid_cells((surface.vertices[rows] // (STRAY_GAP_VOXELS * surface.voxel)).astype(int))
     sizes = np.bincount(pieces)
     return rows[sizes[pieces] >= MIN_PIECE_SHARE * sizes.max()]

@@ -75,7 +75,7 @@ def colors_differ(first: np.ndarray, second: np.ndarray) -> bool:
 def _are_one_object(
     surface: SceneSurface, first: np.ndarray, second: np.ndarray, first_tree: KDTree, second_tree: KDTree
 ) -> bool:
-    """Return whether two convex patches meet along a wide seam with no change of color across it."""
+    """Return whether two convex patches are one object, judging by their gap, seam length and colors."""
     tolerance, colors = surface.tolerance, surface.mesh.colors
     first, second = first[::3], second[::3]
     reach = (MAX_SEAM_GAP_TOLERANCES + SEAM_DEPTH_TOLERANCES) * tolerance

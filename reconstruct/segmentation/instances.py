@@ -60,7 +60,7 @@ MAX_BULGE_HEIGHT = 0.15  # As a share of the object's height.
 
 @dataclass(frozen=True)
 class Instance:
-    """One movable object."""
+    """One movable object that segmentation found: its observed surface and its silhouettes."""
 
     rows: np.ndarray  # The vertices of the fused surface that it replaces.
     points: np.ndarray  # (N, 3): its surface without depth bleeding, or else the cells of its visual hull.
@@ -78,7 +78,7 @@ class Segmentation:
 
     @property
     def is_provisional(self) -> bool:
-        """Whether SAM's weights were missing. A later run may have them, so this result is not cached."""
+        """Whether segmentation fell back to geometry for lack of SAM's weights, and so must not be cached."""
         return any(warning.code == FALLBACK_WARNING for warning in self.warnings)
 
 
@@ -135,7 +135,7 @@ def make_instance(
     silhouettes: list[Silhouette],
     not_fixed: np.ndarray | None = None,
 ) -> Instance | None:
-    """Make an instance of a cluster, without the depth that bleeds into the support or past its masks.
+    """Make an `Instance` of the vertices `rows`, without depth that bleeds into the support or past masks.
 
     Return None if too little surface is left. `not_fixed` is a (V,) mask of the vertices of other objects and
     of noise, which do not count as a surface to stand on.
@@ -172,7 +172,7 @@ def _smooth_normals(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
 def _make_depthless_instance(
     surface: SceneSurface, labels: np.ndarray, depthless: DepthlessObject
 ) -> Instance | None:
-    """Make an instance of a visual hull and the clusters in it, or None if depth shows the object well."""
+    """Make an `Instance` from an object's visual hull, or return None if depth shows the object well."""
     rows = np.flatnonzero(labels >= 0)
     reach = depthless.cell + 2 * surface.tolerance
     gaps = KDTree(depthless.hull_points).query(surface.vertices[rows], distance_upper_bound=reach)[0]

@@ -1,4 +1,4 @@
-"""Choose the color frames in which objects are masked, and render the fused surface into them."""
+"""Choose the color frames to segment, and render the fused surface into them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ def render_keyframes(surface: SceneSurface, views: Sequence[DepthView]) -> list[
 
 
 def choose_views(views: Sequence[DepthView], points: np.ndarray, count: int) -> list[DepthView]:
-    """Choose color views by farthest-point sampling of direction, favoring those that show `points`."""
+    """Choose `count` color views by farthest-point sampling of direction, favoring views of `points`."""
     views = [view for view in views if view.color is not None]
     if len(views) <= count:
         return views

@@ -1,4 +1,4 @@
-"""Lift per-view masks to 3D, by agglomerative clustering of superpoints on the agreement between views."""
+"""Lift 2D masks to 3D instances by clustering superpoints (small patches) that views mask together."""
 
 import heapq
 from collections.abc import Callable, Sequence
@@ -56,12 +56,12 @@ class MaskVotes:
         return int(np.sum(np.mean(self.labels[:, rows] != HIDDEN, axis=1) > MIN_VISIBLE_SHARE))
 
     def is_left_out(self, rows: np.ndarray) -> bool:
-        """Return whether views show the vertices `rows`, and mostly leave them out of every mask."""
+        """Return whether the vertices `rows` are visible in the views but mostly outside every mask."""
         labels = self.labels[:, rows]
         return bool(np.sum(labels == UNMASKED) > 2 * np.sum(labels > UNMASKED) + 0.1 * len(rows))
 
     def count_joint_views(self, first: np.ndarray, second: np.ndarray) -> tuple[int, int]:
-        """Return how many views put two clusters in one mask, and how many put them in two."""
+        """Return how many views put two clusters in the same mask, and how many in different masks."""
         masks = [self._find_main_masks(rows) for rows in (first, second)]
         both = (masks[0] > 0) & (masks[1] > 0)
         return int(np.sum(both & (masks[0] == masks[1]))), int(np.sum(both & (masks[0] != masks[1])))
@@ -104,7 +104,7 @@ def lift_masks(
     """Return a cluster label for each vertex, and -1 for those that are not candidates.
 
     Two clusters are merged when most of the views that show both put them in one mask. The geometric
-    segmentation counts as a weak further view, so it decides only where the masks are silent.
+    segmentation counts as one more view of low weight, so it decides only where the masks give no evidence.
     """
     rows = np.flatnonzero(candidates.mask)
     if not votes.views or not len(rows):
@@ -153,7 +153,7 @@ def _make_superpoints(surface: SceneSurface, candidates: Candidates, rows: np.nd
 
 
 class _Clustering:
-    """Agglomerative clustering of superpoints, by the histograms of their vertices over each view's masks."""
+    """Agglomerative clustering of superpoints that compares their per-view histograms of mask labels."""
 
     def __init__(
         self, superpoints: np.ndarray, view_labels: list[np.ndarray], weights: list[np.ndarray]
@@ -172,7 +172,7 @@ class _Clustering:
         self._update_histograms(self.owners)
 
     def merge_pairs(self, pairs: np.ndarray, is_allowed: Callable[[int, int], bool] | None = None) -> None:
-        """Merge the linked clusters in order of agreement. A merged cluster keeps the links of both."""
+        """Greedily merge the clusters that `pairs` links, those on which the views agree most first."""
         links: dict[int, set[int]] = {}
         for first, second in pairs[pairs[:, 0] != pairs[:, 1]].tolist():
             links.setdefault(first, set()).add(second)
@@ -216,9 +216,10 @@ class _Clustering:
         self._view_weights[clusters] = confidence * np.minimum(shown / enough, 1)
 
     def _find_partner(self, cluster: int, others: set[int]) -> tuple[float, int]:
-        """Return the best agreement with one of `others`, and that cluster.
+        """Return the highest agreement between `cluster` and any of `others`, and which cluster has it.
 
-        Agreement is the cosine similarity of two clusters' histograms, as a weighted mean over the views.
+        Agreement is the cosine similarity of two clusters' mask histograms, as a weighted mean over the
+        views.
         """
         partners = np.array(sorted(others))
         ours, theirs = self._directions[cluster], self._directions[partners]

@@ -97,7 +97,7 @@ def _reassign_fringes(clusters: Clusters, votes: MaskVotes) -> None:
 def _find_host(
     clusters: Clusters, label: int, votes: MaskVotes, free_space: FreeSpace, trust_masks: bool
 ) -> int | None:
-    """Return the label of the cluster that `label` is a part of, if it is a part."""
+    """Return the label of the object's cluster that cluster `label` is a part of, or None."""
     surface, part, contacts = clusters.surface, clusters.members[label], clusters.find_contacts(label)
     labels, counts = np.unique(contacts.labels, return_counts=True)
     neighbors = labels[np.argsort(-counts)].tolist()
@@ -137,7 +137,7 @@ def _find_host(
 
 
 def _rate_host(clusters: Clusters, label: int, host: int, votes: MaskVotes) -> tuple[int, int]:
-    """Return how many views put a part and `host` in one mask, and their seam's count of smooth vertices."""
+    """Rank `host` as a part's owner: return (views that mask both together, smooth seam vertices)."""
     seam = clusters.find_seam(label, host)
     joint, _ = votes.count_joint_views(clusters.members[label], clusters.members[host])
     return joint, int(np.sum(clusters.surface.concavity[seam] < MIN_CREASE_CONCAVITY))
@@ -156,7 +156,7 @@ def is_fragment(surface: SceneSurface, part: np.ndarray) -> bool:
 def can_stand(surface: SceneSurface, part: np.ndarray, contacts: Contacts, free_space: FreeSpace) -> bool:
     """Return whether a cluster is statically stable, with its centroid over its support polygon.
 
-    The polygon spans its contacts, and every place beneath which no camera saw free space.
+    The polygon spans the cluster's contacts, and its lowest points that have no observed free space below.
     """
     points = surface.vertices[part[:: len(part) // MAX_CLUSTER_SAMPLES + 1]]
     cells = np.unique(points[:, :2] // (2 * surface.voxel), axis=0, return_inverse=True)[1]
@@ -201,7 +201,7 @@ def _join_smoothly(clusters: Clusters, label: int, host: int) -> bool:
 
 
 def _is_appendage(clusters: Clusters, label: int, host: int, votes: MaskVotes) -> bool:
-    """Return whether a small cluster has its host's color, and hangs on it or often shares its mask."""
+    """Return whether a small cluster matches `host` in color, and hangs from it or often shares its mask."""
     part, rows, colors = clusters.members[label], clusters.members[host], clusters.surface.mesh.colors
     if len(part) > MAX_APPENDAGE_SHARE * len(rows):
         return False
@@ -218,7 +218,7 @@ def _is_appendage(clusters: Clusters, label: int, host: int, votes: MaskVotes) -
 
 
 def _is_facet(surface: SceneSurface, part: np.ndarray) -> bool:
-    """Return whether a cluster is one flat patch off the support, such as a tab or a corner."""
+    """Return whether a cluster is one flat patch that rises above the support, such as a tab or a corner."""
     is_flat = np.linalg.norm(surface.normals[part].mean(axis=0)) > MIN_FLATNESS
     is_off_support = surface.vertices[part, 2].max() > 3 * surface.margin
     return bool(is_flat and is_off_support)
@@ -263,7 +263,7 @@ def is_concave(surface: SceneSurface, rows: np.ndarray) -> bool:
 
 
 def find_container(clusters: Clusters, label: int, votes: MaskVotes) -> int | None:
-    """Return the label of the container that `label` is a wall of, if it is one."""
+    """Return the label of the container that cluster `label` is a wall of, or None."""
     if votes.is_left_out(clusters.members[label]):
         return None
     hosts = clusters.find_larger_nearby(label, MAX_WALL_GAP_M)
@@ -300,7 +300,7 @@ def _is_wall_of(clusters: Clusters, label: int, host: int) -> bool:
 
 
 def is_open_lid(clusters: Clusters, label: int, host: int, contacts: Contacts) -> bool:
-    """Return whether a cluster is an open lid: a sloping sheet hinged along its host's whole length."""
+    """Return whether a cluster is an open lid: a sloping sheet hinged along the whole length of `host`."""
     normals, points = clusters.surface.normals[clusters.members[label]], clusters.sample(label)
     facing = np.linalg.eigh(normals.T @ normals)[1][:, -1]
     if np.mean(np.abs(normals @ facing) > 0.85) < MIN_SHEET_SHARE or not 0.15 < abs(facing[2]) < 0.95:
@@ -321,7 +321,7 @@ def _measure_span(seam: np.ndarray, points: np.ndarray) -> float:
 
 
 def find_continuation(clusters: Clusters, label: int, votes: MaskVotes, free_space: FreeSpace) -> int | None:
-    """Return a larger cluster whose surface continues this one's behind an occluder, if there is one."""
+    """Return a larger cluster whose surface continues that of cluster `label` behind an occluder, or None."""
     surface, part = clusters.surface, clusters.members[label]
     for other in clusters.find_larger_nearby(label, MAX_PLANAR_GAP_M):
         rows = clusters.members[other]
@@ -366,7 +366,7 @@ def _share_a_plane(
 def _continue_smoothly(
     surface: SceneSurface, first: np.ndarray, second: np.ndarray, free_space: FreeSpace
 ) -> bool:
-    """Return whether two surfaces of one color run toward each other, and neither is seen to end."""
+    """Return whether two surfaces of one color continue smoothly into each other across an occluded gap."""
     first, second = (rows[:: len(rows) // MAX_CLUSTER_SAMPLES + 1] for rows in (first, second))
     if colors_differ(surface.mesh.colors[first], surface.mesh.colors[second]):
         return False

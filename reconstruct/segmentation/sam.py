@@ -128,7 +128,7 @@ def check_weights_folder(given: str | os.PathLike[str] | None) -> Path | None:
 
 
 def can_load_weights(given: str | os.PathLike[str] | None) -> bool:
-    """Return whether a build would get usable weights now. They are downloaded if need be."""
+    """Return whether SAM's weights can be loaded, downloading them if necessary."""
     try:
         Sam.load(check_weights_folder(given), torch.device("cpu"))
     except WeightsUnavailableError:

@@ -86,7 +86,7 @@ def _is_in_workspace(region: np.ndarray, keyframe: Keyframe, surface: SceneSurfa
 
 
 def _prompt_beneath(region: np.ndarray, keyframe: Keyframe, surface: SceneSurface) -> np.ndarray | None:
-    """Return a prompt that runs down from a floating patch, such as a clear jar's lid, or else None."""
+    """Return three prompt pixels below a patch that seems to float, as a clear jar's lid does, or None."""
     top = np.median(surface.vertices[keyframe.vertex_ids[region]], axis=0)
     x, y, _, inside = project_to_pixels(top * np.array([(1, 1, 0.9), (1, 1, 0.5), (1, 1, 0.1)]), keyframe)
     below = keyframe.vertex_ids[y[1], x[1]]
@@ -130,7 +130,7 @@ def _to_mask(flat_indices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _rank_region(region: np.ndarray) -> float:
-    """Rank a region by its size and its nearness to the middle of the image."""
+    """Return an image region's priority for prompting, higher if it is large and near the image center."""
     pixels = np.argwhere(region)
     offset = pixels.mean(axis=0) / region.shape - 0.5
     return float(np.sqrt(len(pixels)) * np.exp(-8 * offset @ offset))
@@ -186,7 +186,7 @@ class _ScoredMask(NamedTuple):
 
 
 class _Edges:
-    """The geometric edges in a crop of a keyframe."""
+    """The depth discontinuities and creases in a crop of a keyframe, against which masks are scored."""
 
     def __init__(self, keyframe: Keyframe, surface: SceneSurface, candidates: Candidates, crop: Crop) -> None:
         depth = keyframe.depth[crop]
@@ -204,7 +204,7 @@ class _Edges:
         self._edge_width = max(2 * pixels_per_voxel, 2)
 
     def score(self, mask: np.ndarray) -> float:
-        """Score a mask up to 1 for having geometric edges along its outline and none in its interior."""
+        """Score a mask, at most 1, by whether geometric edges follow its outline and avoid its interior."""
         image = mask.astype(np.uint8)
         outline = image > cv2.erode(image, np.ones((3, 3)))
         length = max(int(np.count_nonzero(outline)), 1)
@@ -255,9 +255,9 @@ def select_masks(
 
 
 def _split_groups(scored: list[_ScoredMask], normals: np.ndarray, color: np.ndarray) -> list[_ScoredMask]:
-    """Replace a mask of several flush boxes by the boxes' own masks.
+    """Return the masks with each mask of several flush boxes replaced by the boxes' own masks.
 
-    These inherit its score, because no geometric edge runs between flush boxes.
+    Each box's mask inherits the group's score, because no geometric edge runs between flush boxes.
     """
     scored = sorted(scored, key=lambda entry: -entry.score)
     scores = {index: entry.score for index, entry in enumerate(scored)}
@@ -290,7 +290,7 @@ def _find_members(
 
 
 def _drop_duplicates(proposals: list[Proposal]) -> list[Proposal]:
-    """Apply non-maximum suppression to the proposals that SAM has some confidence in."""
+    """Return SAM's proposals after a confidence threshold and non-maximum suppression."""
     usable = [p for p in proposals if p.predicted_iou > MIN_PREDICTED_IOU and p.stability > MIN_STABILITY]
     usable.sort(key=lambda proposal: -proposal.predicted_iou * proposal.stability)
     if not usable:

@@ -62,7 +62,7 @@ class Segmenter(Protocol):
     def mask_views(
         self, surface: SceneSurface, candidates: Candidates, views: Sequence[DepthView | None]
     ) -> ViewMasks:
-        """Mask the objects in some of the `views`, which are posed in the scene frame."""
+        """Return object masks for some of the `views`, which are posed in the scene frame."""
         ...
 
 
@@ -80,7 +80,7 @@ class GeometricSegmenter:
 
 @dataclass(frozen=True)
 class SamSegmenter:
-    """A segmenter that prompts SAM 2.1 on a few well-spread keyframes, repeatedly if there are few."""
+    """A segmenter that runs SAM 2.1 on well-spread keyframes, with augmented repeats if there are few."""
 
     device: torch.device
     weights: Path | None = None  # By default they come from the Hugging Face Hub.
@@ -219,7 +219,7 @@ def _make_pairing_key(name: str) -> tuple[int, ...] | str:
 
 
 def _read_labels(frame: StoredFrame, path: Path) -> np.ndarray:
-    """Return a uint8 image that numbers the file's gray levels or colors from 1, with 0 for black."""
+    """Read a mask file as a uint8 label image: 0 for black, and from 1 for each other gray or color."""
     pixels = ImageFile(path).pixels().astype(np.int64)
     width, height = frame.color_optics.size
     if pixels.shape[:2] != (height, width):
@@ -238,7 +238,7 @@ def _read_labels(frame: StoredFrame, path: Path) -> np.ndarray:
 
 
 def _split_off_depthless(keyframe: Keyframe, labels: np.ndarray, candidates: Candidates) -> MaskedKeyframe:
-    """Set apart the masks that cover little raised geometry, which may be clear objects."""
+    """Make a `MaskedKeyframe`. Masks with little geometry above the support are listed as `depthless`."""
     raised = keyframe.lookup(candidates.mask, False).astype(bool)
     raised_labels = labels.astype(np.int32)
     depthless = []

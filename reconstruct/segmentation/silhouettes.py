@@ -51,7 +51,7 @@ class Silhouette:
 
     @classmethod
     def from_mask(cls, keyframe: Keyframe, mask: np.ndarray, occluders: np.ndarray) -> Self:
-        """Crop a keyframe around `mask`. `occluders` masks the pixels that show other objects."""
+        """Make the silhouette of `mask` in a crop of a keyframe. `occluders` masks other objects' pixels."""
         x, y, width, height = cv2.boundingRect(mask.astype(np.uint8))
         margin = round(CROP_MARGIN * max(width, height))
         left, top = max(x - margin, 0), max(y - margin, 0)
@@ -80,7 +80,7 @@ def _compute_signed_distances(inside: np.ndarray) -> np.ndarray:
 
 
 def distance_outside_visual_hull(silhouettes: Sequence[Silhouette], points: np.ndarray) -> np.ndarray:
-    """Return how far points lie outside the visual hull. Of three or more silhouettes, one may be wrong."""
+    """Return how far points lie outside the visual hull, ignoring the worst of three or more silhouettes."""
     if not silhouettes:
         return np.full(len(points), -1.0)
     distances = np.sort([silhouette.distances_outside(points) for silhouette in silhouettes], axis=0)
@@ -226,7 +226,7 @@ def _find_best_match(sightings: list[_Sighting], center: np.ndarray, size: float
 def _carve_visual_hull(
     center: np.ndarray, size: float, sightings: list[_Sighting], occluders: np.ndarray
 ) -> DepthlessObject | None:
-    """Carve the visual hull, and accept it if it stands on the support and explains the masks."""
+    """Carve a depthless object's visual hull. Return None unless it is on the support and fits the masks."""
     if np.median([_measure_enclosure(seen, occluders) for seen in sightings]) > MAX_ENCLOSED_SHARE:
         return None
     reach = max(2 * size, 1.3 * center[2])
@@ -252,7 +252,7 @@ def _carve_visual_hull(
 
 
 def _measure_enclosure(sighting: _Sighting, occluders: np.ndarray) -> float:
-    """Return the share of a mask's surroundings that shows raised geometry."""
+    """Return the fraction of the pixels just outside a mask that show geometry above the support."""
     around = (cv2.dilate(sighting.mask.astype(np.uint8), np.ones((9, 9))) > 0) & ~sighting.mask
     return float(sighting.keyframe.lookup(occluders, 0)[around].mean())
 

@@ -1,7 +1,7 @@
 """Import 3D or 2D Gaussian splats from another trainer's PLY file, and align them with the scan.
 
 The file may have any frame and scale. Colored ICP and feature matching propose similarity transforms, and
-direct image alignment refines and scores them. A cloud's "unit frame" is given by `normalize_cloud`.
+direct image alignment refines and scores them. A cloud's "unit frame" is its frame after `normalize_cloud`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -109,7 +109,7 @@ def align_splats(
     scene_from_scan: np.ndarray,
     device: torch.device,
 ) -> Gaussians:
-    """Return the splats of the file `path` in the scene frame. Raise `InputError` if they do not fit."""
+    """Align imported splats with the scan, and return them in the scene frame, or raise `InputError`."""
     random = np.random.default_rng(0)
     weights = splats.opacity_logits.sigmoid().double().numpy() + 1e-9
     rows = random.choice(len(splats), CLOUD_POINTS, p=weights / weights.sum())
@@ -142,7 +142,7 @@ def align_splats(
 
 
 class _ImageAligner:
-    """Direct image alignment of splats in their unit frame with some of the scan's views."""
+    """Aligns normalized splats with the scan by comparing their renders with some of the scan's views."""
 
     def __init__(self, splats: Gaussians, views: Sequence[DepthView]) -> None:
         colored = [view for view in views if view.color is not None]
@@ -159,7 +159,7 @@ class _ImageAligner:
         return align_by_features(lambda pose: render_thumbnail(self._splats, pose, intrinsics, shape), photos)
 
     def refine(self, scene_from_unit: np.ndarray) -> tuple[float, np.ndarray]:
-        """Refine a similarity transform by Gauss-Newton steps, and return its agreement and the result."""
+        """Refine a similarity transform by Gauss-Newton. Return its agreement score and the transform."""
         for levels in ROUND_LEVELS:
             renders, change = self._render(scene_from_unit), np.eye(4)
             for level in np.repeat(levels, STEPS_PER_LEVEL):
@@ -195,7 +195,7 @@ class _ImageAligner:
 
 
 def normalize_cloud(points: np.ndarray) -> np.ndarray:
-    """Return a similarity that centers a cloud, gives it a median radius of 1, and lays it flat by PCA."""
+    """Return the similarity transform that gives points zero median, median radius 1, and PCA axes."""
     middle = np.median(points, axis=0)
     radii = np.linalg.norm(points - middle, axis=1)
     core = points[radii <= np.quantile(radii, CORE_SHARE)] - middle
@@ -205,7 +205,7 @@ def normalize_cloud(points: np.ndarray) -> np.ndarray:
 
 
 def align_by_icp(source: np.ndarray, target: np.ndarray) -> list[np.ndarray]:
-    """Return the best similarities from source to target, by colored ICP from many initial rotations.
+    """Return the best similarity transforms from source to target, by colored ICP from many rotations.
 
     Each cloud is (N, 6), with positions in its unit frame and then RGB colors.
     """
@@ -237,7 +237,7 @@ def align_by_icp(source: np.ndarray, target: np.ndarray) -> list[np.ndarray]:
 def align_by_features(
     draw: Callable[[np.ndarray], Thumbnail], photos: Sequence[tuple[Thumbnail, np.ndarray]]
 ) -> list[np.ndarray]:
-    """Return the best similarities from the unit frame to the scene, by matching features with photos.
+    """Return the best similarity transforms from the splats' unit frame to the scene, by SIFT matching.
 
     `draw` renders the splats from a camera pose in their unit frame. Each photo comes with its pose.
     """

@@ -48,7 +48,7 @@ def seed_surface(
     voxel: float,
     max_count: int,
 ) -> Gaussians:
-    """Return at most `max_count` discs on a surface, all about the same size in their nearest image.
+    """Return at most `max_count` disc splats on a surface, each about equally large in its nearest image.
 
     `cameras` has the (V, 3) camera positions, and `voxel` is the distance between the closest vertices.
     """
@@ -84,7 +84,7 @@ def average_by_cell(
 
 
 def cover_depth_gaps(splats: Gaussians, views: Sequence[DepthView], typical_depth: float) -> Gaussians:
-    """Return `splats` with discs added wherever they leave a view's photo uncovered."""
+    """Return `splats` plus disc splats, placed by plane-sweep stereo, for the pixels they leave uncovered."""
     colored = [view for view in views if view.color is not None]
     scale = SWEEP_CELLS_ACROSS / max(get_view_color(colored[0])[0].shape)
     photos = [
@@ -101,7 +101,7 @@ def cover_depth_gaps(splats: Gaussians, views: Sequence[DepthView], typical_dept
 
 
 def _choose_neighbors(photo: Photo, photos: Sequence[Photo], typical_depth: float) -> list[Photo]:
-    """Return the nearest photos, and some farther ones whose wider baseline makes depth more precise."""
+    """Choose the photos to stereo-match with `photo`: the nearest, and some with a wider baseline."""
     poses = np.stack([other.world_from_camera for other in photos]) - photo.world_from_camera
     apart = np.linalg.norm(poses[:, :3, 3], axis=1) / typical_depth + np.linalg.norm(poses[:, :3, 2], axis=1)
     order = np.argsort(apart)[1:]
@@ -126,7 +126,7 @@ def _sweep_planes(photo: Photo, others: Sequence[Photo], typical_depth: float) -
 
 
 def _compute_matching_cost(photo: Photo, points: np.ndarray, other: Photo) -> np.ndarray:
-    """Return the (D, H, W) cost in `other` of the (D, H, W, 3) points in the camera frame of `photo`."""
+    """Return the (D, H, W) stereo matching cost against `other` of (D, H, W, 3) points in `photo`'s frame."""
     other_from_photo = invert(other.world_from_camera) @ photo.world_from_camera
     local = transform_points(other_from_photo.astype(np.float32), points)
     depth = local[..., 2]

@@ -27,7 +27,7 @@ def _choose_disc_spacing(body: SurfacePoints, voxel: float) -> float:
 
 
 def make_lining(body: SurfacePoints, splats: Gaussians, voxel: float) -> Gaussians:
-    """Return an opaque layer of discs just inside an object, colored like the nearest of its `splats`."""
+    """Return opaque disc splats just inside an object's surface, colored like the nearest of `splats`."""
     spacing = _choose_disc_spacing(body, voxel)
     points, normals = average_by_cell(body.points, body.normals, np.full(len(body.points), spacing))[:2]
     centers = points - LINING_DEPTH_VOXELS * voxel * normals
@@ -35,7 +35,7 @@ def make_lining(body: SurfacePoints, splats: Gaussians, voxel: float) -> Gaussia
 
 
 class SupportInpainting:
-    """The inpainted (N, 3) `colors` of the support at (N, 2) `places` on a grid under and around an object.
+    """The support's inpainted colors under and around an object, as (N, 3) `colors` at (N, 2) `places`.
 
     The support's splats, `ground`, are rendered from above. Their colors are diffused into the area within
     `margin` of the object's footprint.
@@ -65,7 +65,7 @@ class SupportInpainting:
         self._holes = _find_holes(opacity > 0.7, np.isfinite(gaps)).ravel()
 
     def splats(self, rim: float) -> Gaussians:
-        """Return discs within `rim` of the object's footprint, and in the support's adjoining holes."""
+        """Return inpainted disc splats within `rim` of the object's footprint, and in adjoining holes."""
         rows = (self._gaps < rim + self._spacing) | self._holes
         points = np.column_stack([self.places[rows], np.full(rows.sum(), self._height)])
         normals = np.tile((0.0, 0.0, 1.0), (len(points), 1))

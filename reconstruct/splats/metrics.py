@@ -38,7 +38,7 @@ def measure_quality(
     background: Sequence[float],
     workspace: Workspace,
 ) -> Quality:
-    """Return the mean PSNR of the held-out `references`, and the median error of their scanned depth.
+    """Return the splats' mean PSNR and median depth error on the held-out views `references`.
 
     Views are rendered from their given poses. The aligned and the workspace PSNR may also use a refined pose
     and exposure. Where the splats leave a hole, the depth error is the whole depth.

@@ -33,7 +33,7 @@ def make_photos(views: Sequence[DepthView], device: torch.device, scale: float =
 
 
 class PhotoCache:
-    """The photos of the latest scale. On a GPU, making a photo takes longer than ten training steps."""
+    """A cache of views converted to `Photo` tensors, which holds only the most recently requested scale."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._scale = device, 0.0

@@ -13,7 +13,7 @@ from reconstruct.splats.inpainting import SupportInpainting, make_lining
 from reconstruct.splats.lighting import StaticShadows
 
 SPLAT_REACH_VOXELS = 4.0  # Training moves splats up to this far from the fused surface.
-COLUMN_REACH_VOXELS = 12.0  # They move this far along the line of sight if all photos are from above.
+COLUMN_REACH_VOXELS = 12.0  # Splats move this far along the line of sight if all photos are from above.
 FOOT_HEIGHT_VOXELS = 1.5  # A lower splat may belong to the support, however near the object it is.
 RIM_WIDTH_VOXELS = 2.0  # The support's splats this close to an object are replaced by inpainted ones.
 
@@ -32,7 +32,7 @@ class SeparatedSplats:
     inpainted: np.ndarray  # (N,) bool: the inpainted splats, which are also frozen.
 
     def extend_background(self, splats: Gaussians) -> "SeparatedSplats":
-        """Return a copy with `splats`, which are the present ones followed by new background splats."""
+        """Return a copy that holds `splats`: the current splats, followed by new ones for the background."""
         added = (0, len(splats) - len(self.owners))
         padded = (np.pad(values, added) for values in (self.owners, self.frozen, self.inpainted))
         return SeparatedSplats(splats, *padded)
@@ -41,7 +41,7 @@ class SeparatedSplats:
 def separate_splats(
     splats: Gaussians, bodies: Sequence[SurfacePoints], voxel: float, shadows: StaticShadows
 ) -> SeparatedSplats:
-    """Give each splat an owner, remove the shadows, line the objects, and inpaint the support under them."""
+    """Assign each splat to a body, remove shadows, and inpaint objects' unseen sides and the support."""
     device, means = splats.device, splats.means.cpu().numpy()
     owners, feet = _assign_by_position(means, bodies, voxel)
     splats = shadows.remove_from(splats, owners).to("cpu")
@@ -82,7 +82,7 @@ def separate_splats(
 def reassign_stray_splats(
     separated: SeparatedSplats, bodies: Sequence[SurfacePoints], voxel: float
 ) -> SeparatedSplats:
-    """Give each object the background splats that training moved onto it, and the specks at its base."""
+    """Reassign to each object the background splats that lie on it, and off-color splats at its base."""
     splats = separated.splats.to("cpu")
     means, colors = splats.means.numpy(), get_splat_colors(splats)
     by_place, feet = _assign_by_position(means, bodies, voxel)
@@ -105,7 +105,7 @@ def reassign_stray_splats(
 def _assign_by_position(
     means: np.ndarray, bodies: Sequence[SurfacePoints], voxel: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the object that each splat clearly lies on, and the one at whose base it lies. 0 means none."""
+    """Return, per splat, the object that it lies on and the object whose base it is near, or 0 for none."""
     owners, feet = np.zeros((2, len(means)), int)
     best, best_gaps = np.full((2, len(means)), np.inf)
     for owner, body in enumerate(bodies, start=1):
@@ -122,6 +122,6 @@ def _assign_by_position(
 
 
 def _measure_shaded_difference(colors: np.ndarray, lit: np.ndarray) -> np.ndarray:
-    """Return the L1 distance from each RGB color to the best-matching shade of its color in `lit`."""
+    """Return the L1 distance from each RGB color to its color in `lit`, allowing a change of brightness."""
     shade = np.einsum("ij,ij->i", colors, lit) / (np.einsum("ij,ij->i", lit, lit) + 1e-6)
     return np.abs(colors - shade.clip(MIN_RESIDUAL_SHADE, 1.2)[:, None] * lit).sum(axis=1)

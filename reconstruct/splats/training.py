@@ -83,7 +83,7 @@ class SplatTrainer:
         return self._adam.gaussians
 
     def replace_splats(self, splats: Gaussians, frozen: np.ndarray) -> None:
-        """Continue with `splats`, holding those in the mask `frozen` fixed.
+        """Continue training with `splats`, holding those in the mask `frozen` fixed.
 
         Call this only after the last densification, which reorders the splats.
         """
@@ -91,7 +91,7 @@ class SplatTrainer:
         self._adam = VisibleAdam(splats)
 
     def train(self, views: Sequence[DepthView], until: float, description: str = "Training splats") -> None:
-        """Train on `views` until the share `until` of all steps is done."""
+        """Train on `views` until the fraction `until` of the run's total steps is done."""
         total, decay = self._total, choose_sh_decay(views)
         steps = range(self._steps, round(until * total))
         densify_at = {round(share * total) for share in DENSIFY_AT_SHARES}

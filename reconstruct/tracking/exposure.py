@@ -43,7 +43,7 @@ def fit_gains(count: int, steps: Sequence[tuple[int, int, np.ndarray]]) -> np.nd
 
 
 def remove_gain(color: np.ndarray, gain: np.ndarray) -> np.ndarray:
-    """Convert an (H, W, 3) uint8 photo with this log gain to the scan's mean exposure."""
+    """Divide the log `gain` out of an (H, W, 3) uint8 photo, which gives it the scan's mean exposure."""
     levels = np.arange(256.0)[:, None]
     clipped = ((levels - HIGHLIGHT_LEVEL) / (255 - HIGHLIGHT_LEVEL)).clip(0) ** 2
     corrected = levels * np.exp(-gain)

@@ -77,7 +77,7 @@ def align_rgbd(
 ) -> IcpResult:
     """Estimate `target_from_source` by Gauss-Newton from `guess`. `depth` is the scan's typical depth.
 
-    `prior`, the information in the guess, damps the steps so that unconstrained directions stay near it.
+    `prior` is the guess's inverse variance, which keeps unconstrained directions near the guess.
     """
     pose, information = guess, np.zeros((6, 6))
     units = make_twist_units(depth)
@@ -125,7 +125,7 @@ def build_normal_equations(
     by_depth: bool = True,
     by_color: bool = True,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the (7, 7) Hessian and (7,) gradient, for a twist in the target's frame and a log scale."""
+    """Return ICP's (7, 7) Hessian and (7,) gradient, for a twist in the target's frame and a log scale."""
     points = transform_level_points(source, pose)
     u, v, pixels, depth = target.project(points)
     fx, fy = target.pinhole[:2]

@@ -44,7 +44,7 @@ class MapKeyframe:
 
 
 class KeyframeMap:
-    """The keyframes of a scan whose typical depth is `depth`. Methods identify them by index in `keys`."""
+    """The keyframes in `keys` and their pose graph. `depth` is the scan's typical depth in meters."""
 
     def __init__(self, scan: Scan, depth: float) -> None:
         self.keys: list[MapKeyframe] = []
@@ -69,7 +69,7 @@ class KeyframeMap:
         return fit if fit.is_valid and icp.is_well_constrained(fit, pyramid, target, self._depth) else None
 
     def relocalize(self, index: int, pyramid: Pyramid, keys: list[int]) -> Iterator[tuple[int, IcpResult]]:
-        """Yield those of `keys` that match a frame by SIFT features and then by ICP, with the alignment."""
+        """Yield (keyframe, ICP result) for those of `keys` that match frame `index` by SIFT and ICP."""
         if len(keys) > MAX_RELOCALIZATION_KEYFRAMES:
             older_count = MAX_RELOCALIZATION_KEYFRAMES - RECENT_KEYFRAMES
             spread = np.linspace(0, len(keys) - RECENT_KEYFRAMES - 1, older_count).astype(int)
@@ -148,7 +148,7 @@ class KeyframeMap:
         self._tried.add(frozenset((number, other)))
 
     def _add_edges(self, number: int, others: list[int]) -> bool:
-        """Align a keyframe to any `others` not yet tried with it. Tell whether an edge was added."""
+        """Add pose graph edges from keyframe `number` to `others` by ICP. Tell whether any was added."""
         before = len(self._edges)
         for other in others:
             if other != number and (pair := frozenset((number, other))) not in self._tried:

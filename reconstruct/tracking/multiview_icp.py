@@ -57,7 +57,7 @@ class _Camera:
 
 
 def adjust_rig(scan: Scan, typical_depth: float) -> Scan:
-    """Return a posed scan of a few viewpoints with their relative depth biases and pose errors removed.
+    """Return a camera rig's scan with the cameras' pose errors and relative depth biases removed.
 
     The scan is unchanged unless that makes its depths agree clearly better. A camera that contradicts all
     others is left out, with a warning. A viewpoint that has only held-out frames stays as it was measured.
@@ -109,7 +109,7 @@ def _drop_cameras(scan: Scan, outliers: Sequence[list[int]], typical_depth: floa
 
 
 def _measure_disagreements(cameras: Sequence[_Camera]) -> np.ndarray:
-    """Return the (N, N) disagreement in depth of each pair, with NaN where they do not overlap."""
+    """Return the (N, N) depth disagreement of each pair of cameras, with NaN where they do not overlap."""
     surfaces = [camera.make_surface() for camera in cameras]
     table = np.full((len(cameras), len(cameras)), np.nan)
     for first, second in combinations(range(len(cameras)), 2):
@@ -173,6 +173,6 @@ def _match_surfaces(
 
 
 def _differentiate(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
-    """Return how far each of a camera's unknowns moves its (N, 3) points along their normals."""
+    """Return the (N, 8) Jacobian of points' motion along their normals by a camera's pose and depth bias."""
     along = (points * normals).sum(axis=1, dtype=float)
     return np.column_stack([normals, np.cross(points, normals), along, along / points[:, 2]])

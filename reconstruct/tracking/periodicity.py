@@ -41,7 +41,7 @@ def measure_period(level: PyramidLevel) -> float | None:
 
 
 def _rectify(level: PyramidLevel, points: np.ndarray) -> tuple[np.ndarray, float]:
-    """Resample brightness on a square grid in the plane of `points`. Also return its spacing."""
+    """Return a frame's log brightness on a square grid in the plane of `points`, and the grid's spacing."""
     center = points.mean(axis=0)
     axes = np.linalg.svd(points - center, full_matrices=False)[2][:2]
     reach = np.quantile(np.abs((points - center) @ axes.T), 0.95)

@@ -16,7 +16,7 @@ MAX_AGREEMENT_RATIO = 0.7  # At a jump, the given poses reach less than this fra
 
 
 def repair_pose_jumps(scan: Scan, poses: np.ndarray, depth: float) -> Scan:
-    """Rejoin the segments between jumps by ICP. The longest segment keeps its poses."""
+    """Return the scan with jumps in its poses removed by ICP. The longest segment keeps its poses."""
     steps = view_distances(poses[:-1], poses[1:], depth)
     threshold = max(MIN_JUMP_DISTANCE, MIN_STEP_RATIO * float(np.median(steps))) if len(steps) else 0
     longest = [int(step) + 1 for step in np.argsort(-steps)[:MAX_TESTED_STEPS] if steps[step] > threshold]
@@ -40,7 +40,7 @@ def repair_pose_jumps(scan: Scan, poses: np.ndarray, depth: float) -> Scan:
 
 
 def _measure_jump(scan: Scan, poses: np.ndarray, index: int, depth: float) -> np.ndarray | None:
-    """Return the transform from frame `index`'s world to the previous frame's, or None if they match."""
+    """Return the transform that undoes a pose jump just before frame `index`, or None if there is none."""
     thumbnails = (make_frame_thumbnail(scan[frame], TRACKING_SIDE_PX) for frame in (index, index - 1))
     source, target = map(build_pyramid, thumbnails)
     given = np.linalg.solve(poses[index - 1], poses[index])

@@ -58,7 +58,7 @@ CLOSE_VIEW_DISTANCE = 0.5
 
 
 class ViewRefiner:
-    """Refine views jointly, and keep the results in `views`. `refine_view` then aligns further views to them.
+    """Jointly refines the poses and exposures of views into `views`. `refine_view` aligns further ones.
 
     A view that fits none of its close neighbors is left out, unless `keep_all` is set.
     """
@@ -130,7 +130,7 @@ class ViewRefiner:
         return self._apply_correction(view, pose, np.mean(gains, axis=0) if gains else None, distances)
 
     def _fit(self, distances: np.ndarray) -> np.ndarray:
-        """Align neighboring views, fit all poses and gains to that, and return which views were linked."""
+        """Align neighboring views by ICP, and fit all poses and gains. Return a mask of aligned views."""
         edges, steps = [], []
         description = "Refining poses" if self._by_color else "Refining poses by depth alone"
         for source, target in track(self._choose_pairs(distances), description):
@@ -160,7 +160,7 @@ class ViewRefiner:
         )
 
     def _check_depth(self, surface: PyramidLevel, pose: np.ndarray, targets: np.ndarray) -> list[float]:
-        """Return the depth disagreement of a further view at `pose` with each of the refined `targets`."""
+        """Return the depth disagreement of `surface` at `pose` with each refined view in `targets`."""
         return [
             measure_depth_disagreement(surface, self._surface(row), np.linalg.solve(self._refined[row], pose))
             for row in targets
@@ -188,7 +188,7 @@ class ViewRefiner:
     def _measure_edge(
         self, source: int, pyramid: Pyramid, given: np.ndarray, target: int
     ) -> tuple[PoseEdge | None, np.ndarray | None]:
-        """Align a view to the view `target`. Return their edge and relative gain, each None on failure."""
+        """Align a view to view `target` by ICP. Return their edge and log gain, each None on failure."""
         guess, fixed = np.linalg.solve(self._given[target], given), self._pyramid(target)
         fit = align_rgbd(pyramid, fixed, guess, self._depth, self._prior, by_color=self._by_color)
         pose = fit.target_from_source
@@ -198,7 +198,7 @@ class ViewRefiner:
 
 
 class CorrectionFilter:
-    """Remove the viewpoint-dependent trend from fitted corrections, and shrink what remains toward zero.
+    """Remove the viewpoint-dependent trend from pose or gain corrections, and shrink the rest toward zero.
 
     Sensor distortion and specular surfaces also make frames disagree, and correcting for them bends good
     poses. The trend is the mean of a Gaussian process, chosen by leave-one-out error and limited to the norm
@@ -224,7 +224,7 @@ class CorrectionFilter:
         self._strength = float(np.interp(roughness, ROUGHNESS_RANGE, (1, 0)))
 
     def __call__(self, corrections: np.ndarray, distances: np.ndarray) -> np.ndarray:
-        """Filter (..., D) corrections of views that have these (..., N) distances to the fitted views."""
+        """Return filtered (..., D) corrections, given the (..., N) view distances to the fitted views."""
         detrended = self._remove_trend(corrections, distances)
         return detrended * (
             1 - (self._strength * self._threshold / (_row_norms(detrended) + 1e-12)) ** 2
@@ -244,13 +244,13 @@ def _row_norms(vectors: np.ndarray) -> np.ndarray:
 
 
 def make_depth_level(thumbnail: Thumbnail) -> PyramidLevel:
-    """Return a small copy of a frame's depth. Its color is dropped, so that it cannot guide the sampling."""
+    """Return a downsampled, depth-only `PyramidLevel` of a frame, for judging poses by depth alone."""
     small = thumbnail.downsample(CHECK_SIDE_PX)
     return PyramidLevel(Thumbnail(small.depth, np.zeros_like(small.rgba), small.intrinsics), CHECK_POINTS)
 
 
 def is_depth_worse(before: Sequence[float], after: Sequence[float]) -> bool:
-    """Tell whether the pairs' depth disagreement is larger `after`. NaN marks a pair without overlap."""
+    """Tell whether the summed depth disagreement is larger `after` than `before`. NaN means no overlap."""
     judged = np.isfinite(before)
     return bool(np.nan_to_num(after, nan=1.0)[judged].sum() > np.asarray(before)[judged].sum())
 

@@ -36,7 +36,7 @@ TrackingResult = tuple[dict[int, np.ndarray], list[BuildWarning]]  # Poses by fr
 
 
 def ensure_poses(scan: Scan, depth: float) -> Scan:
-    """Track a scan that has no poses. Otherwise adjust a rig's poses, or repair a moving camera's jumps."""
+    """Return the scan with poses: tracked if it has none, else refined for a rig or cleared of jumps."""
     if (poses := scan.poses) is None:
         return track_scan(scan, depth)
     return adjust_rig(scan, depth) if scan.has_few_views else repair_pose_jumps(scan, poses, depth)
@@ -47,7 +47,7 @@ def track_scan(scan: Scan, depth: float, passive: Collection[int] = ()) -> Scan:
 
 
 def track_camera(scan: Scan, depth: float, passive: Collection[int] = ()) -> TrackingResult:
-    """Track frames against keyframes, close loops, and retry lost frames. `passive` are never keyframes."""
+    """Estimate frame poses by keyframe tracking with loop closure. `passive` frames are never keyframes."""
     keyframes = KeyframeMap(scan, depth)
     poses: dict[int, RelativePose] = {}
     recent: list[RelativePose] = []
@@ -90,7 +90,7 @@ def track_camera(scan: Scan, depth: float, passive: Collection[int] = ()) -> Tra
 def _locate(
     keyframes: KeyframeMap, index: int, pyramid: Pyramid, recent: list[RelativePose], submap: int = -1
 ) -> tuple[int, IcpResult] | None:
-    """Align a frame from the `recent` poses, or else relocalize it. Return its keyframe and ICP result."""
+    """Return a frame's keyframe and ICP result, from the `recent` poses or relocalization, or None."""
     if (period := measure_period(pyramid[0])) is not None:
         return _locate_on_pattern(keyframes, pyramid, recent, period)
     candidates = []
@@ -145,7 +145,7 @@ def _needs_keyframe(
 
 
 def apply_tracking(scan: Scan, tracking: TrackingResult) -> Scan:
-    """Return the scan with only its tracked frames, posed relative to the first. Refuse it if too few are."""
+    """Return a scan of the tracked frames, posed relative to the first. Refuse it if too few were tracked."""
     poses, warnings = tracking
     lost = [index for index in range(len(scan)) if index not in poses]
     advice = "Move the camera slowly, with some texture or shape always in view."

@@ -59,7 +59,7 @@ class TfTree:
         return ours[-1] == theirs[-1] and bool((set(ours) ^ set(theirs)) & self._moving.keys())
 
     def find_rigid_root(self, frame: str) -> str:
-        """Return the highest frame above `frame` that is fixed to it."""
+        """Return the highest TF ancestor of `frame` that is connected to it by static links only."""
         ancestors = self.list_ancestors(frame)
         return next((name for name in ancestors if name in self._moving), ancestors[-1])
 
@@ -67,7 +67,7 @@ class TfTree:
         return sorted(self._moving)
 
     def measure_interval(self, a: str, b: str) -> float:
-        """Return the seconds between the messages of the fastest link that moves between two frames."""
+        """Return the publishing interval in seconds of the fastest moving link between two TF frames."""
         links = (set(self.list_ancestors(a)) ^ set(self.list_ancestors(b))) & self._moving.keys()
         return min((self._moving[frame].interval for frame in links), default=0.0)
 
@@ -89,7 +89,7 @@ class TfTree:
         return np.linalg.inv(ends[0]) @ ends[1]
 
     def _interpolate_link(self, frame: str, time: float, fastest_interval: float) -> np.ndarray | None:
-        """Return a moving link at `time`. Not every link is published as often as the camera moves."""
+        """Interpolate the transform from `frame` to its parent at `time`, allowing for slow publishers."""
         link = self._moving[frame]
         if link.interval > max(MIN_SLOW_INTERVAL_S, MAX_BRIDGED_INTERVALS * fastest_interval):
             # Beside a fast link, it is a correction such as map to odom, which holds until the next one.
@@ -106,7 +106,7 @@ class PoseTopic(NamedTuple):
 
 
 def read_pose_topics(bag: Bag, given: str | None) -> list[PoseTopic]:
-    """Read the `given` topic, or else every topic of measured poses that change."""
+    """Read the pose topic `given`, or else every topic whose poses change and are not commands or goals."""
     names = [topic for topic, kind in bag.topics.items() if kind in POSE_TYPES]
     if given is not None and given not in names:
         raise unknown_name_error("--pose-topic", given, names)
@@ -126,7 +126,7 @@ def read_pose_topics(bag: Bag, given: str | None) -> list[PoseTopic]:
 
 
 def _flatten_pose(message: Any) -> list[float]:
-    """Return `x y z qx qy qz qw`."""
+    """Return a pose or transform message as `x y z qx qy qz qw`."""
     if hasattr(message, "transform"):
         return flatten_transform(message.transform).tolist()
     pose = getattr(message.pose, "pose", message.pose)

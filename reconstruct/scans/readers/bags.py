@@ -71,7 +71,7 @@ def is_bag(path: Path) -> bool:
 
 
 def decompress_zstd(data: bytes) -> bytes:
-    """Unpack up to the size of the largest image. Raises `ValueError` if the data is damaged."""
+    """Decompress zstd data, up to MAX_MESSAGE_BYTES. Raise `ValueError` if the data is damaged."""
     from backports import zstd
 
     try:
@@ -81,7 +81,7 @@ def decompress_zstd(data: bytes) -> bytes:
 
 
 class Bag:
-    """An open recording, from which messages are read on demand."""
+    """An open ROS bag or MCAP file, from which messages are read on demand."""
 
     def __init__(self, path: Path) -> None:
         from rosbags import rosbag1, rosbag2
@@ -134,7 +134,7 @@ class Bag:
         return self._deserialize(data, connection.msgtype)
 
     def _list_storage_files(self) -> list[Path]:
-        """Return symlinks with the suffixes that `rosbags` expects, or the bag itself if it is compressed."""
+        """Return the paths for `rosbags` to open: symlinks with suffixes it knows, or a compressed bag."""
         files = list(list_folder(self.path).values()) if self.path.is_dir() else [self.path]
         if any(file.suffix == ".zstd" for file in files) or self._is_compressed():
             return [self.path]

@@ -120,7 +120,7 @@ def _find_images(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def _split_by_suffix(files: dict[str, Path]) -> tuple[list[Path], list[Path]]:
-    """Tell colour from depth where only their suffixes differ, as with `7.jpg` beside `7.png`."""
+    """Return the color and the depth files where only their suffixes differ, as with `7.jpg` and `7.png`."""
     by_suffix = defaultdict(list)
     for name, path in files.items():
         if not re.search(f"{NOT_COLOR_WORDS}|{POSE_WORDS}|intrinsic", name):

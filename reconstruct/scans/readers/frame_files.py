@@ -67,7 +67,7 @@ def _find_frame_calibrations(files: dict[str, Path]) -> dict[int, tuple[Calibrat
 
 
 def _list_sequences(folder: Path) -> list[Path]:
-    """Return the folder itself, or its `seq-NN` folders, which share one scene and one world frame."""
+    """Return `[folder]` if it holds frames, or else its `seq-NN` folders, which share one world frame."""
     if _holds_frames(folder):
         return [folder]
     sequences = index_by_number(list_folder(folder), SEQUENCE)

@@ -71,7 +71,7 @@ def read(path: Path, options: ScanOptions) -> Listing:
 
 
 def _find_stream(bag: Bag, *kinds: str) -> tuple[str, str, str]:
-    """Return the topics of the images, the stream and the sensor, for the first of `kinds` in the bag."""
+    """Return the image topic, stream prefix and sensor prefix of the first of `kinds` in the bag."""
     for kind in kinds:
         for topic in sorted(bag.topics):
             if match := re.fullmatch(IMAGE_TOPIC.format(kind), topic):
@@ -111,7 +111,7 @@ def _read_depth_unit(bag: Bag, sensor: str, stream: str) -> float | None:
 
 
 def _parse_fields(message: Any) -> dict[str, Any]:
-    """Parse a string message. A value that has commas becomes a list."""
+    """Parse a `key=value;key=value` string message into a dict. A value with commas becomes a list."""
     pairs = (field.partition("=") for field in str(getattr(message, "data", "")).split(";"))
     return {key: value.split(",") if "," in value else value for key, equals, value in pairs if equals}
 

@@ -79,7 +79,7 @@ def _choose_cameras(
     options: ScanOptions,
     listing: Listing,
 ) -> tuple[CalibrationByTime, CalibrationByTime]:
-    """Return the color and depth calibrations. Cameras that are not known to be separate may share one."""
+    """Return the color and depth calibrations as functions of time. Aligned cameras may share one."""
     given, given_depth = get_user_camera(options), get_user_depth_camera(options)
     color = _read_camera_info(bag, color_topic) or (None if given is None else lambda _: given)
     depth = _read_camera_info(bag, depth_topic) or (None if given_depth is None else lambda _: given_depth)
@@ -195,7 +195,7 @@ def _choose_topic(bag: Bag, kind: str, given: str | None, images: dict[str, str]
 
 
 def _read_camera_info(bag: Bag, topic: str) -> CalibrationByTime | None:
-    """Read the `CameraInfo` beside an image topic, or else in the image's frame, as a function of time."""
+    """Return an image topic's calibration as a function of time, from its `CameraInfo` topic, or None."""
     infos = [name for name, kind in bag.topics.items() if kind == "CameraInfo"]
     folder = re.sub(r"/compressed\w*$", "", topic).rpartition("/")[0]
     frame = getattr(getattr(bag.read_first(topic), "header", None), "frame_id", None)

@@ -61,11 +61,11 @@ def read(folder: Path, options: ScanOptions) -> Listing:
 
 
 def _infer_calibrated_size(record: Any, intrinsics: np.ndarray | None) -> np.ndarray | None:
-    """Return the image size that the intrinsics describe, even if the JPEGs were resized or left out.
+    """Return the image size that the intrinsics describe, from ARKit's projection matrix, or None.
 
-    ARKit's projection has 2 fx / width and 2 fy / height on its diagonal. Its other terms put the middle
-    of the image at (width - 1) / 2, so ARKit's pixel centres are at whole numbers, like ours. A projection
-    that does not agree with the intrinsics in those terms was made for some other viewport.
+    That matrix has 2 fx / width and 2 fy / height on its diagonal, even if the JPEGs were resized or left
+    out. If its principal point disagrees with the intrinsics, it was made for another viewport and is
+    ignored.
     """
     projection = get_array(record, "projectionMatrix", 4, 4)
     if intrinsics is None or projection is None or projection.diagonal()[:2].min() < 1e-3:

@@ -16,18 +16,18 @@ MAX_SPEED_RATIO = 3.0  # A step this many times as fast as its neighbor is a cut
 
 
 class CameraMotion(NamedTuple):
-    """The camera's path around one frame, as a quadratic in time. Twists are per frame, in its own axes."""
+    """The camera's velocity and acceleration at one frame, as twists in its own axes. Time is in frames."""
 
     velocity: np.ndarray = np.zeros(6)
     acceleration: np.ndarray = np.zeros(6)
 
     def pose_after(self, frames: float) -> np.ndarray:
-        """Return the camera's pose that many frames later, relative to its pose now."""
+        """Return the camera's pose `frames` later, relative to its current pose."""
         return twist_to_pose(frames * self.velocity + frames**2 / 2 * self.acceleration)
 
 
 def estimate_motions(poses: np.ndarray, timestamps: np.ndarray, typical_depth: float) -> list[CameraMotion]:
-    """Interpolate the path around each of the (N, 4, 4) poses. The unit of time is the median interval."""
+    """Estimate the camera's velocity and acceleration at each pose, with time in median frame intervals."""
     intervals = np.diff(timestamps)
     if not len(intervals) or intervals.min() <= 0:
         return [CameraMotion()] * len(poses)
@@ -48,7 +48,7 @@ def estimate_motions(poses: np.ndarray, timestamps: np.ndarray, typical_depth: f
 
 @dataclass(frozen=True, eq=False)
 class ColorCamera:
-    """How the color camera differs from what the scan states. The default is no difference."""
+    """The color camera's deviation from the scan's stated calibration. The default is no deviation."""
 
     focal_scale: float = 1.0
     principal_shift: np.ndarray = field(default_factory=lambda: np.zeros(2))  # In stated focal lengths.
@@ -65,7 +65,7 @@ class ColorCamera:
         return self.color_from_depth @ np.linalg.inv(motion.pose_after(self.lag_frames))
 
     def project(self, points: np.ndarray, intrinsics: np.ndarray, motion: CameraMotion) -> "Projection":
-        """Project (N, 3) points of the depth camera into a photo that has these stated intrinsics."""
+        """Project (N, 3) depth-camera points into the photo, given the scan's stated `intrinsics`."""
         matrix = self.extrinsics(motion)
         local = transform_points(matrix, points)
         local[:, 2] = np.maximum(local[:, 2], 1e-3)
@@ -74,7 +74,7 @@ class ColorCamera:
         return Projection(pixels, local, estimated.diagonal()[:2], self.focal_scale, motion.velocity)
 
     def split_zoom(self) -> tuple[np.ndarray, "ColorCamera"]:
-        """Move the zoom to the depth camera. Return the depth zoom, and the color camera without a zoom."""
+        """Move the intrinsics correction to the depth camera. Return that zoom and the new color camera."""
         sideways = np.array([self.focal_scale, self.focal_scale, 1] * 2)
         offset = twist_to_pose(pose_to_twist(self.color_from_depth) * sideways)
         return np.linalg.inv(self.zoom), ColorCamera(color_from_depth=offset, lag_frames=self.lag_frames)
@@ -101,7 +101,7 @@ class Projection(NamedTuple):
     velocity: np.ndarray
 
     def jacobian(self, gradients: np.ndarray) -> np.ndarray:
-        """Return the (N, 10) Jacobian for the camera's parameters, given (N, 2) image gradients."""
+        """Return the (N, 10) Jacobian by the color camera's parameters, given (N, 2) image gradients."""
         by_ray = gradients * self.focal_lengths
         depths = self.points[:, 2:]
         by_focal = (by_ray * self.points[:, :2]).sum(axis=1, keepdims=True) / depths

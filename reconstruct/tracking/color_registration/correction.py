@@ -31,7 +31,7 @@ class Convention(NamedTuple):
     color_clock: bool = False
 
     def split(self, camera: ColorCamera) -> tuple[np.ndarray, ColorCamera]:
-        """Return the depth intrinsics' correction, and the color camera relative to the corrected ones."""
+        """Return the depth intrinsics' correction, and the color camera that remains after applying it."""
         return camera.split_zoom() if self.color_intrinsics else (np.eye(3), camera)
 
     def stated_from_depth(self, camera: ColorCamera, motion: CameraMotion) -> np.ndarray:
@@ -47,7 +47,7 @@ def choose_convention(
     pairs: Sequence[tuple[int, int]],
     poses: np.ndarray,
 ) -> Convention:
-    """Return the convention under which pairs of frames agree best in depth. Mappings are by frame index."""
+    """Return the convention under which the frame `pairs` agree best in depth. Keys are frame indices."""
     conventions = [Convention(*choices) for choices in product((False, True), repeat=3)]
     surfaces, costs = {}, []
     for convention in conventions:
@@ -70,7 +70,7 @@ def choose_convention(
 def choose_convention_without_poses(
     scan: Scan, samples: Mapping[int, FrameSample], cameras: Mapping[int, ColorCamera], typical_depth: float
 ) -> Convention:
-    """Decide which camera the intrinsics describe. With wrong ones, ICP cannot align two frames well."""
+    """Choose which camera the intrinsics describe, by which choice lets ICP align frames better."""
     conventions = [Convention(), Convention(color_intrinsics=True)]
     indices = sorted(samples)[:MAX_MATCHED_FRAMES]
     costs = []
@@ -125,7 +125,7 @@ class Correction:
     displacement_px: float  # How far the stored photos were from their depth.
 
     def apply(self, frame: StoredFrame, motion: CameraMotion) -> StoredFrame:
-        """Return the frame as its color camera saw it, at the moment of the photo."""
+        """Return the frame with its pose and depth moved to the color camera at the photo's time."""
         color_from_depth = self.camera.extrinsics(motion)
         pose = frame.world_from_camera
         if pose is not None:
@@ -141,7 +141,7 @@ class Correction:
         return Registration(float(zoom[0, 0]), shift.tolist(), offset.tolist(), self.camera.lag_frames)
 
     def describe(self, subject: str) -> str:
-        """Return a warning about the photos that `subject` names."""
+        """Return a warning text that describes this correction. `subject` names the affected photos."""
         summary = self.summarize()
         twist = pose_to_twist(self.camera.color_from_depth)
         x, y = (round(pixels) for pixels in summary.principal_shift_px)

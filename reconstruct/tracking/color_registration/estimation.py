@@ -17,7 +17,7 @@ PHOTOMETRIC_ROUNDS = ((0, 2, 5), (1, 3, 4), (2, 3, 3))
 # Standard deviations of a Gaussian prior. It settles what the frames cannot tell apart, such as a small
 # rotation and a shift of the principal point. The cameras of a sensor lie in one plane, and face one way.
 PRIOR_SIGMAS = np.array([0.04, 0.04, 0.004, 0.01, 0.01, 0.01, 0.5, 0.04, 0.04, 1.0])
-FATTENING_PRIOR_SIGMA = 0.01  # It is in focal lengths.
+FATTENING_PRIOR_SIGMA = 0.01  # The prior on the dilation of outlines in depth, in focal lengths.
 MIN_EDGE_STRENGTH = 0.1
 MIN_EDGE_SCATTER_PX = 0.3
 POINTS_PER_INDEPENDENT_ERROR = 25  # Neighbors along a contour share their errors.
@@ -40,7 +40,7 @@ MIN_MEAN_EDGE_STRENGTH = 0.05
 
 
 class Margin(NamedTuple):
-    """By how much a camera must raise the score to be clearly better."""
+    """The ratio and the difference by which a color camera must raise the contour score to be accepted."""
 
     ratio: float
     difference: float
@@ -59,7 +59,7 @@ class Fold(NamedTuple):
 
 
 def estimate_across_frames(fitted: Fold, unseen: Fold) -> ColorCamera | None:
-    """Fit a color camera to `fitted`. Return None unless it beats the scan's calibration on `unseen`."""
+    """Fit a color camera to the fold `fitted`. Return None unless it beats the stated one on `unseen`."""
     stated = ColorCamera()
     camera = _fit_to_contours(fitted.samples, stated)
     if improves_contours(camera, stated, unseen.samples, ACROSS_FRAMES_MARGIN):
@@ -79,7 +79,7 @@ def estimate_across_frames(fitted: Fold, unseen: Fold) -> ColorCamera | None:
 
 
 def estimate_within_frame(sample: FrameSample, current: ColorCamera) -> ColorCamera | None:
-    """Return one frame's own camera, or None unless it is clearly better than the `current` one.
+    """Fit a color camera to a single frame. Return None unless it is clearly better than `current`.
 
     The contours are split into a checkerboard of tiles, for two-fold cross-validation.
     """
@@ -110,10 +110,10 @@ def fit_camera(
     *,
     with_lag: bool = True,
 ) -> ColorCamera:
-    """Refine a camera by Gauss-Newton, eliminating the pairs' motions by Schur complement and updating them.
+    """Refine a color camera by Gauss-Newton, and update the pairs' relative poses in place.
 
-    One more unknown is how far the depth sensor fattens objects, which would otherwise pull the camera toward
-    the side on which most contours lie.
+    The poses are eliminated by Schur complement. One more unknown is how far the depth sensor dilates object
+    outlines, which would otherwise bias the camera toward the side on which most contours lie.
     """
     prior = np.append(PRIOR_SIGMAS, FATTENING_PRIOR_SIGMA) ** -2.0
     free = np.ones(len(prior), bool)
@@ -148,7 +148,7 @@ def fit_camera(
 
 
 def measure_photo_mismatch(camera: ColorCamera, pair: FramePair) -> float:
-    """Return the pair's mismatch under this camera, at the motion that suits the camera best."""
+    """Return a frame pair's photometric mismatch under `camera`, after refitting their relative pose."""
     pair = replace(pair)  # The copy's motion is changed below.
     motion = slice(PARAMETER_COUNT, None)
     for level in (0, 1):
@@ -162,7 +162,7 @@ def measure_photo_mismatch(camera: ColorCamera, pair: FramePair) -> float:
 def _build_edge_equations(
     sample: FrameSample, camera: ColorCamera, fattening: float, level: int, radius: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Match each contour point to the strongest parallel edge along its normal, nearer ones preferred."""
+    """Return the Hessian and gradient that pull each depth contour point to the photo's nearby edge."""
     projection, normals = sample.project_contours(camera, level), sample.contours.normals
     focal_length = projection.focal_lengths[0]
     offsets = np.arange(-radius - 1.0, radius + 2)
@@ -197,13 +197,13 @@ def _fit_to_photos(
 
 
 def score_camera(camera: ColorCamera, samples: Sequence[FrameSample]) -> float:
-    """Return the mean edge strength under the samples' contours, or 0 if they have too few to tell."""
+    """Return the photos' mean edge strength under the depth contours, or 0 with too few contour points."""
     scores = np.concatenate([sample.score_contours(camera) for sample in samples])
     return float(scores.mean()) if len(scores) >= MIN_CONTOUR_POINTS else 0.0
 
 
 def is_unregistered(samples: Sequence[FrameSample]) -> bool:
-    """Tell whether the photos, as stated, plainly have no edges where the depth has contours."""
+    """Tell whether, under the stated calibration, the photos clearly lack edges at the depth contours."""
     if sum(len(sample.contours.depths) for sample in samples) < MIN_POINTS_FOR_REFUSAL:
         return False
     strength = np.mean([np.linalg.norm(sample.levels[0].edges, axis=2).mean() for sample in samples])
@@ -213,7 +213,7 @@ def is_unregistered(samples: Sequence[FrameSample]) -> bool:
 def improves_contours(
     camera: ColorCamera, current: ColorCamera, samples: Sequence[FrameSample], margin: Margin
 ) -> bool:
-    """Tell whether the camera raises the score by the margin, and raises it in most of the frames."""
+    """Tell whether `camera` beats `current` in contour score, by `margin` overall and in most frames."""
     if not margin.is_met(score_camera(current, samples), score_camera(camera, samples)):
         return False
     gains = np.array([score_camera(camera, [sample]) - score_camera(current, [sample]) for sample in samples])

@@ -37,9 +37,9 @@ MAX_MISMATCH_RATIO = 0.6  # It is relative to the stated camera. A smaller gain 
 
 
 def search_by_contours(samples: Sequence[FrameSample]) -> list[ColorCamera]:
-    """Return the likeliest color cameras, each good to a few pixels.
+    """Return the color cameras that best align depth contours with photo edges, to within a few pixels.
 
-    Every focal length is tried with every shift of the image. Baselines and lags are tried at the best ones.
+    Every focal length is tried with every image shift. Baselines and time lags are then tried at the best.
     """
     correlator = _Correlator(samples[:: -(-len(samples) // MAX_SAMPLES)])
     scores = np.array([correlator.find_best_shift(ColorCamera(scale))[0] for scale in FOCAL_SCALES])
@@ -60,7 +60,7 @@ def search_by_contours(samples: Sequence[FrameSample]) -> list[ColorCamera]:
 
 
 def search_by_photos(pairs: Sequence[FramePair]) -> ColorCamera | None:
-    """Return the camera with the most photo-consistent focal length and shift, or None if it gains little.
+    """Grid-search focal length and principal point for photo-consistency. Return a clear winner or None.
 
     The pairs' motions are held fixed, and the color and depth cameras are assumed to coincide.
     """
@@ -76,7 +76,7 @@ def search_by_photos(pairs: Sequence[FramePair]) -> ColorCamera | None:
 
 
 class _Correlator:
-    """A scorer of all image shifts at once, by FFT cross-correlation. The photos must have one size."""
+    """Scores every shift of depth contours against photo edges by FFT. The photos must have one size."""
 
     def __init__(self, samples: Sequence[FrameSample]) -> None:
         self._samples = samples
@@ -91,7 +91,7 @@ class _Correlator:
         return max(cameras, key=lambda camera: self.find_best_shift(camera)[0])
 
     def find_best_shift(self, camera: ColorCamera) -> tuple[float, np.ndarray]:
-        """Return the best score, and the shift of the principal point that has it."""
+        """Return the best contour-to-edge correlation under `camera`, and its principal point shift."""
         total = np.zeros(self._shape, np.complex64)
         for sample, spectrum, angles in zip(self._samples, self._spectra, self._angles, strict=True):
             pixels = np.rint(sample.project_contours(camera, 0).pixels).astype(int) + self._reach
@@ -121,7 +121,7 @@ def _measure_mismatches(pair: FramePair, zooms: np.ndarray) -> np.ndarray:
 
 
 def _sample_shades(sample: FrameSample, points: np.ndarray, zooms: np.ndarray) -> np.ndarray:
-    """Return the (zooms, points) brightness of the smallest photo, and NaN outside it."""
+    """Return the (zooms, points) log brightness where points project in the coarsest photo, NaN outside."""
     level = sample.levels[0]
     rays = zooms[:, None, :1] * (points[:, :2] / points[:, 2:]) + zooms[:, None, 1:]
     pixels = (rays * level.intrinsics.diagonal()[:2] + level.intrinsics[:2, 2]).astype(np.float32)

@@ -59,7 +59,7 @@ def register_color(scan: Scan, typical_depth: float) -> RegisteredScan:
     """Correct the scan's color calibration where the frames clearly show that it is wrong.
 
     Held-out frames are corrected, but give no evidence. Without poses, no time lag is estimated. Photos that
-    plainly do not match their depth raise `InputError`, unless the scan trusts its pairs.
+    plainly do not match their depth raise `InputError`, unless the user gave `--pairs stated`.
     """
     evidence = _Evidence(scan, typical_depth)
     sensors = track(_group_by_sensor(scan), "Checking colour against depth")
@@ -105,7 +105,7 @@ def _name_photos(frames: Sequence[int], total: int) -> str:
 
 
 class _Evidence:
-    """The frames of a scan that have been sampled, and the pairs among them."""
+    """Samples a scan's frames and frame pairs, and estimates color cameras from them."""
 
     def __init__(self, scan: Scan, typical_depth: float) -> None:
         self._scan, self._typical_depth, self._poses = scan, typical_depth, scan.poses
@@ -122,7 +122,7 @@ class _Evidence:
         return list(self._samples.values())
 
     def estimate(self, frames: list[int]) -> list[_Estimate]:
-        """Estimate the color cameras of frames that share a calibration. Omit those that improve nothing."""
+        """Estimate the color cameras of frames of one sensor. Keep only those that beat the stated one."""
         usable = self._usable.intersection(frames)
         groups = [group for group in self._scan.viewpoints if not usable.isdisjoint(group)]
         viewpoints = {min(usable.intersection(group)): group for group in groups}

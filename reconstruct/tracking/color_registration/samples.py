@@ -70,7 +70,7 @@ class FrameSample:
         return camera.project(points, self.levels[level].intrinsics, self.motion)
 
     def edge_responses(self, pixels: np.ndarray, level: int, offsets: np.ndarray) -> np.ndarray:
-        """Return (N, M) strengths of edges parallel to each contour point, at offsets along its normal."""
+        """Return the (N, M) photo edge strength at M `offsets` along the normals of N contour `pixels`."""
         normals = self.contours.normals
         field = edge_maps.sample_image(
             self.levels[level].edges, pixels[:, None] + offsets[:, None] * normals[:, None]
@@ -83,7 +83,7 @@ class FrameSample:
         return self.edge_responses(pixels, 1, CONTOUR_TOLERANCE_PX).mean(axis=1)
 
     def measure_displacement(self, camera: ColorCamera, other: ColorCamera) -> float:
-        """Return the median distance between a point's pixels under two cameras, as a share of the photo."""
+        """Return the median pixel shift between two color cameras, as a fraction of the photo's size."""
         step = max(max(self.depth.shape) // DISPLACEMENT_GRID, 1)
         rays = make_pixel_rays(self.depth_intrinsics, self.depth.shape)
         points = (rays * self.depth[..., None])[::step, ::step]
@@ -103,7 +103,7 @@ class FrameSample:
 
 
 def make_sample(index: int, frame: Frame, motion: CameraMotion) -> FrameSample:
-    """Reduce a frame that has color to what registration needs."""
+    """Reduce a color frame to its depth contours and photo pyramid, for color registration."""
     assert frame.color is not None
     scale = min(PYRAMID_SIDES_PX[-1] / max(frame.depth.shape), 1.0)
     shape, intrinsics = scale_camera(frame.depth.shape, frame.depth_intrinsics, scale)
@@ -132,7 +132,7 @@ class Residuals(NamedTuple):
 
 @dataclass(eq=False)
 class FramePair:
-    """Two overlapping frames. Their motion is fitted with the color camera, since poses have errors."""
+    """Two overlapping frames, whose relative pose is refined together with the color camera."""
 
     source: FrameSample
     target: FrameSample
@@ -150,7 +150,7 @@ class FramePair:
         return self.points[np.argsort(-slopes)[:TEXTURED_POINTS]]
 
     def compare_photos(self, camera: ColorCamera, points: np.ndarray, level: int) -> Residuals:
-        """Return the differences in log brightness at the points, after removing the change in exposure."""
+        """Return the photos' exposure-corrected log brightness residuals at `points`, with the Jacobian."""
         shades, jacobians = [], []
         target_points = transform_points(self.target_from_source, points)
         for sample, local in ((self.source, points), (self.target, target_points)):
@@ -212,7 +212,7 @@ def make_pairs(
     poses: Mapping[int, np.ndarray],
     typical_depth: float,
 ) -> list[FramePair]:
-    """Align the index pairs that are among the samples, and return those that fit. `poses` are for depth."""
+    """Return a `FramePair` for each index pair that ICP can align. `poses` are the depth camera's."""
     pairs = []
     for first, second in indices:
         if first in samples and second in samples:
