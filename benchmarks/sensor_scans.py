@@ -85,23 +85,20 @@ def _studio() -> RayCaster:
     return make_ray_caster(make_tabletop())
 
 
-def _cast_subpixels(sensor: Sensor, intrinsics: np.ndarray, pose: np.ndarray) -> list[np.ndarray]:
-    """Return the color, the depth and the cosine of incidence of several rays in each pixel."""
-    centers, hits = make_pixel_rays(intrinsics, (sensor.height, sensor.width)), []
-    for offset in SUBPIXEL_OFFSETS:
-        directions = (centers + np.append(offset, 0) / intrinsics[0, 0]) @ pose[:3, :3].T
-        color, depth, normals = _studio().cast(pose[:3, 3], directions)
-        facing = np.abs((normals * directions).sum(axis=2)) / np.linalg.norm(directions, axis=2)
-        hits.append((color, np.nan_to_num(depth, posinf=0), facing))
-    return [np.array(part) for part in zip(*hits, strict=True)]
+def _make_subpixel_rays(sensor: Sensor, intrinsics: np.ndarray, pose: np.ndarray) -> list[np.ndarray]:
+    """Return the (H, W, 3) ray directions, in the table's frame, at each of several offsets in a pixel."""
+    centers = make_pixel_rays(intrinsics, (sensor.height, sensor.width))
+    return [
+        (centers + np.append(offset, 0) / intrinsics[0, 0]) @ pose[:3, :3].T for offset in SUBPIXEL_OFFSETS
+    ]
 
 
 def _take_photo(sensor: Sensor, pose: np.ndarray, random: np.random.Generator) -> np.ndarray:
     intrinsics = sensor.intrinsics @ np.diag([sensor.color_focal_scale, sensor.color_focal_scale, 1])
     intrinsics[:2, 2] += sensor.color_shift_px
-    color = 255 * _cast_subpixels(sensor, intrinsics, pose @ np.linalg.inv(sensor.color_from_depth))[0].mean(
-        0
-    )
+    pose = pose @ np.linalg.inv(sensor.color_from_depth)
+    samples = [_studio().cast(pose[:3, 3], rays)[0] for rays in _make_subpixel_rays(sensor, intrinsics, pose)]
+    color = 255 * np.mean(samples, axis=0)
     return (
         (color + COLOR_NOISE_LEVELS * random.standard_normal(color.shape))
         .round()
@@ -113,9 +110,12 @@ def _take_photo(sensor: Sensor, pose: np.ndarray, random: np.random.Generator) -
 def _measure_depth(sensor: Sensor, pose: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Return millimeters, with 1 mm of noise at half a meter, and holes on edges and at grazing angles."""
     intrinsics = sensor.intrinsics @ np.diag([sensor.depth_focal_scale, sensor.depth_focal_scale, 1])
-    _, depths, facings = _cast_subpixels(sensor, intrinsics, pose)
+    directions = _make_subpixel_rays(sensor, intrinsics, pose)
+    _, distances, normals = zip(*(_studio().cast(pose[:3, 3], rays) for rays in directions), strict=True)
+    depths = np.nan_to_num(np.array(distances), posinf=0)
+    facing = np.abs((normals[0] * directions[0]).sum(axis=2)) / np.linalg.norm(directions[0], axis=2)
     depth = depths[0]
-    known = (np.ptp(depths, axis=0) < 0.02 * depth) & (facings[0] > MIN_FACING)
+    known = (np.ptp(depths, axis=0) < 0.02 * depth) & (facing > MIN_FACING)
     noise = (0.0005 + 0.002 * depth**2) * random.standard_normal(depth.shape)
     return (
         (1000 * known * (sensor.depth_scale * depth + sensor.depth_offset_m + noise))

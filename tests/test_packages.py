@@ -31,11 +31,13 @@ def sources():
     return {path.relative_to(ROOT).as_posix() for path in files if path.suffix not in (".pyc", ".so")}
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_file_of_the_packages_and_no_other(built, sources):
     assert {name for name in built[1] if ".dist-info/" not in name} == sources
     assert {Path(name).suffix for name in sources} >= {".py", ".typed", ".cu", ".h", ".html", ".css"}
 
 
+@pytest.mark.slow
 def test_the_sdist_holds_what_it_takes_to_compile_and_nothing_that_was_built(built, sources):
     assert sources | {"CMakeLists.txt", "pyproject.toml", "LICENSE", "README.md"} <= built[0]
     assert not [name for name in built[0] if name.endswith((".so", ".pyc")) or name.startswith(".venv")]

@@ -67,6 +67,7 @@ def test_a_body_where_there_is_no_object_is_false():
     assert match_meshes([LEFT], []).missed == [0]
 
 
+@pytest.mark.slow
 def test_the_table_pools_objects_and_counts_those_of_a_refused_scan_as_missed():
     errors = {"a": 0.001, "b": 0.002, "c": 0.006}
     built = {"surface_errors_m": errors, "missed": ["d"], "malformed": 1, "false": 2, "refusal": None}

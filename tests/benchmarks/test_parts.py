@@ -36,6 +36,7 @@ def test_a_lone_scan_keeps_its_name(tmp_path):
     assert real_scans(tmp_path) == [tmp_path / "scans" / "desk"]
 
 
+@pytest.mark.slow
 def test_a_refusal_carries_the_reason(tmp_path):
     with pytest.raises(RefusalError, match="does not exist"):
         simbridge("build", tmp_path / "nothing", "-o", tmp_path / "scene")

@@ -14,6 +14,8 @@ from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import transform_points
 from reconstruct.scans.formats import read_scan
 
+pytestmark = pytest.mark.slow
+
 SEED = 100
 
 

@@ -12,9 +12,11 @@ def host_launcher(tmp_path_factory):
     return HostLauncher(tmp_path_factory.mktemp("shim"))
 
 
-@pytest.fixture(
-    params=["avx512", "avx2", "baseline", "cuda-on-host", pytest.param("cuda", marks=pytest.mark.gpu)]
-)
+SHIM = pytest.param("cuda-on-host", marks=pytest.mark.slow)  # It takes several seconds to compile.
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["avx512", "avx2", "baseline", SHIM, GPU])
 def device(request, monkeypatch):
     """Runs a test on every back end that this machine has, and gives the device for its tensors."""
     if request.param == "cuda":

@@ -2,13 +2,13 @@ import torch
 
 from cuda_kernels.adam import VisibleAdam
 from cuda_kernels.rasterize import Gradients
-from tests.cuda_kernels import twins
+from tests.cuda_kernels import reference
 from tests.cuda_kernels.test_rasterize import random_gaussians
 
 RATES = (0.01, 0.02, 0.03, 0.04, 0.05, 0.06)
 
 
-def test_steps_match_the_twin_and_leave_unseen_gaussians_alone(device):
+def test_steps_match_the_reference_and_leave_unseen_gaussians_alone(device):
     start = random_gaussians(107, 3)
     optimizer = VisibleAdam(start.to(device))
     states = [[t.double(), 0 * t.double(), 0 * t.double()] for t in start.tensors()]
@@ -18,7 +18,7 @@ def test_steps_match_the_twin_and_leave_unseen_gaussians_alone(device):
         weights[32:70] = 0
         optimizer.step(Gradients(gradients.to(device), weights.to(device), weights.to(device)), RATES)
         for state, gradient, rate in zip(states, gradients.tensors(), RATES, strict=True):
-            twins.adam(*state, gradient.double(), weights > 0, rate, step)
+            reference.adam(*state, gradient.double(), weights > 0, rate, step)
     for found, state, original in zip(optimizer.gaussians.tensors(), states, start.tensors(), strict=True):
         torch.testing.assert_close(found.cpu(), state[0].float(), atol=1e-5, rtol=1e-5)
         assert torch.equal(found[32:70].cpu(), original[32:70])

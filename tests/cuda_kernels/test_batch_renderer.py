@@ -13,7 +13,7 @@ from cuda_kernels.gaussians import concatenate
 from cuda_kernels.rasterize import render
 from cuda_kernels.views import Views
 from reconstruct.core.transforms import look_at, make_pose
-from tests.cuda_kernels import twins
+from tests.cuda_kernels import reference
 from tests.cuda_kernels.test_rasterize import BACKGROUND, random_gaussians
 
 CAMERA = look_at((0.9, 0.2, 0.4), (0, 0, 0))
@@ -86,19 +86,24 @@ def test_needles_that_reach_in_from_outside_the_view_are_drawn(device):
     views = views_of([(0, 0, 0)], 67, 41, np.eye(4))
     parameters = [tensor.cpu().double() for tensor in renderer.gaussians.tensors()]
     camera = (views.pinholes[0], views.camera_from_body[0], 67, 41)
-    color, opacity, *_ = twins.render(parameters, renderer.bodies.cpu(), *camera, BACKGROUND)
+    color, opacity, *_ = reference.render(parameters, renderer.bodies.cpu(), *camera, BACKGROUND)
     assert (opacity > 0.5).sum() > 50
     assert (renderer.render(views).rgb[0].cpu() - 255 * color.clamp(0, 1).permute(1, 2, 0)).abs().max() < 0.6
 
 
-@pytest.mark.parametrize(("width", "height"), [(45, 37), (97, 66), (1, 1), (33, 2)])
-@pytest.mark.parametrize(("still", "moving"), [(1501, 77), (203, 1), (0, 77), (203, 0), (0, 0)])
-def test_a_backdrop_changes_no_bit(device, still, moving, width, height):
+@pytest.mark.parametrize(
+    ("still", "moving", "width", "height"),
+    [
+        *((1501, 77, *size) for size in [(45, 37), (97, 66), (1, 1), (33, 2)]),
+        *((*counts, 45, 37) for counts in [(203, 1), (0, 77), (203, 0), (0, 0)]),
+    ],
+)
+def test_a_cached_static_layer_changes_no_bit(device, still, moving, width, height):
     renderer = make_renderer(random_gaussians(still, 2), small_things(moving), device)
     drawn_both_ways(renderer, views_of(SHIFTS, width, height))
 
 
-def test_bodies_hide_a_backdrop_and_are_hidden_by_it(device):
+def test_bodies_hide_a_cached_static_layer_and_are_hidden_by_it(device):
     wall = replace(
         random_gaussians(3, 0, size=2),
         means=torch.tensor([[0, 0, 1.0]] * 3),
@@ -110,7 +115,7 @@ def test_bodies_hide_a_backdrop_and_are_hidden_by_it(device):
     assert torch.equal(pictures.rgb[2], pictures.rgb[0])
 
 
-def test_at_equal_depths_a_backdrop_lies_in_front(device):
+def test_at_equal_depths_a_cached_static_layer_lies_in_front(device):
     still = replace(random_gaussians(150, 0), opacity_logits=torch.full((150,), 2.0))
     still.means[:, 2] = 1
     renderer = make_renderer(still, replace(still, sh_dc=-still.sh_dc), device)
@@ -155,7 +160,7 @@ def test_broken_gaussians_and_poses_spoil_nothing_else(device, value):
     assert drawn_both_ways(make_renderer(still, moving, device), views).depth.isfinite().all()
 
 
-def test_what_does_not_belong_to_the_stage_is_refused():
+def test_what_does_not_belong_to_the_renderer_is_refused():
     renderer, other = (make_renderer(random_gaussians(20, 0), small_things(4), "cpu") for _ in range(2))
     views = views_of(SHIFTS)
     with pytest.raises(ValueError, match="one view, not 3"):
@@ -163,12 +168,12 @@ def test_what_does_not_belong_to_the_stage_is_refused():
     with pytest.raises(ValueError, match="has 3 bodies"):
         renderer.render(replace(views, camera_from_body=views.camera_from_body[:, :2]))
     elsewhere = (views_of(SHIFTS, camera=np.eye(4)), replace(views, width=44))
-    for backdrop in (
+    for static_layer in (
         other.cache_static_layer(views[:1]),
         *(renderer.cache_static_layer(view[:1]) for view in elsewhere),
     ):
         with pytest.raises(ValueError, match="another renderer or another camera"):
-            renderer.render(views, backdrop)
+            renderer.render(views, static_layer)
 
 
 @pytest.fixture

@@ -38,12 +38,14 @@ def first_checks(host_launcher):
     return found
 
 
+@pytest.mark.slow
 def test_the_checks_launch_every_cuda_kernel(first_checks):
     sources = "".join(path.read_text() for path in CUDA_SOURCES.glob("*.cu"))
     assert sources.count("SB_KERNEL") + sources.count("__global__") == len(KERNEL_FILES)
     assert set(first_checks) == set(KERNEL_FILES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broken", KERNEL_FILES)
 def test_a_kernel_that_does_half_of_its_work_fails_a_check(monkeypatch, host_launcher, first_checks, broken):
     def launch(kernel, blocks, arguments):
@@ -57,6 +59,7 @@ def test_a_kernel_that_does_half_of_its_work_fails_a_check(monkeypatch, host_lau
     assert not result.passed and "KernelLaunchError" not in result.summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHECKS)
 def test_the_cuda_sources_pass_at_realistic_sizes(monkeypatch, host_launcher, name):
     result = run_on_shim(monkeypatch, host_launcher, name, REALISTIC_WORKLOAD)

@@ -4,6 +4,8 @@ import torch
 from cuda_kernels.backends.cuda import KERNEL_FILES
 from tests.cuda_kernels.shim.launcher import CUDA_SOURCES, HostLauncher
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
 @pytest.mark.parametrize("name", sorted(path.stem for path in CUDA_SOURCES.glob("*.cu")))

@@ -14,6 +14,8 @@ from cuda_kernels.backends import interface
 from cuda_kernels.backends.cuda import KERNEL_FILES, CudaBackend
 from tests.cuda_kernels.stand_ins import SMALL, build_driver
 
+pytestmark = pytest.mark.slow
+
 TINY = replace(SMALL, width=32, height=24, gaussians=100, voxel_size_m=0.08)
 # Runs the script with none of the packages that the project needs beyond PyTorch, NumPy and cuda-core.
 ON_A_BARE_HOST = """

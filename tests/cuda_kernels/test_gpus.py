@@ -67,6 +67,7 @@ def test_workers_that_start_together_check_a_gpu_once(script_checks):
     assert len(starts) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("statement", "cause", "is_stored"),
     [

@@ -8,6 +8,8 @@ import pytest
 pytest.importorskip("cuda.core")
 from cuda_kernels.backends import nvrtc
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def compiled(tmp_path, monkeypatch):
@@ -30,7 +32,7 @@ def stored_files():
 
 def test_processes_that_start_together_leave_one_whole_entry(compiled):
     script = "import sys; from cuda_kernels.backends.nvrtc import *; input(); "
-    script += "sys.stdout.buffer.write(machine_code('adam', 'sm_90'))"
+    script += "sys.stdout.buffer.write(load_cubin('adam', 'sm_90'))"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ}
     processes = [subprocess.Popen([sys.executable, "-c", script], **pipes) for _ in range(3)]
     for process in processes:

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from cuda_kernels.rasterize import render, render_backward
 from cuda_kernels.views import Views
 from reconstruct.core.transforms import look_at, make_pose
 from reconstruct.scene.splat_operations import make_disc_splats
-from tests.cuda_kernels import twins
+from tests.cuda_kernels import reference
 
 WIDTH, HEIGHT = 45, 37
 INTRINSICS = np.array([[50.0, 0, 15.3], [0, 46.0, 22.1], [0, 0, 1]])
@@ -32,10 +33,18 @@ def two_views_of_three_bodies(count):
     return Views.from_poses(INTRINSICS, cameras, WIDTH, HEIGHT, np.reshape(poses, (2, 3, 4, 4))), bodies
 
 
-def render_twin(parameters, views, bodies):
+@cache
+def compute_reference(count, degree):
+    """Return the reference's images, random gradients of the first three, and the parameters' gradients."""
+    views, bodies = two_views_of_three_bodies(count)
+    parameters = [tensor.double().requires_grad_() for tensor in random_gaussians(count, degree).tensors()]
     cameras = zip(views.pinholes, views.camera_from_body, strict=True)
-    each = [twins.render(parameters, bodies, *camera, WIDTH, HEIGHT, BACKGROUND) for camera in cameras]
-    return [torch.stack(column) for column in zip(*each, strict=True)]
+    each = [reference.render(parameters, bodies, *camera, WIDTH, HEIGHT, BACKGROUND) for camera in cameras]
+    images = [torch.stack(column) for column in zip(*each, strict=True)]
+    generator = torch.Generator().manual_seed(2)
+    d_images = [torch.randn(image.shape, generator=generator) for image in images[:3]]
+    sum((image * d_image).sum() for image, d_image in zip(images[:3], d_images, strict=True)).backward()
+    return [image.detach() for image in images], d_images, parameters
 
 
 def relative_error(found, expected):
@@ -44,11 +53,11 @@ def relative_error(found, expected):
 
 # The last case puts several batches of splats in each tile, and finishes most pixels early.
 @pytest.mark.parametrize(("count", "degree"), [(61, 0), (150, 1), (150, 2), (203, 3), (1500, 1)])
-def test_images_and_gradients_match_the_twin(device, count, degree):
+def test_images_and_gradients_match_the_reference(device, count, degree):
     gaussians = random_gaussians(count, degree)
     views, bodies = two_views_of_three_bodies(count)
-    parameters = [tensor.double().requires_grad_() for tensor in gaussians.tensors()]
-    color, opacity, blended_depth, depth, ids, weights = render_twin(parameters, views, bodies)
+    images, d_images, parameters = compute_reference(count, degree)
+    color, opacity, blended_depth, depth, ids, weights = images
 
     drawn = render(gaussians.to(device), views, bodies, BACKGROUND)
     assert relative_error(drawn.color, color) < 1e-4
@@ -59,10 +68,6 @@ def test_images_and_gradients_match_the_twin(device, count, degree):
     assert (drawn.ids.cpu() != ids).sum() <= 2
     assert len(ids.unique()) == 3
 
-    generator = torch.Generator().manual_seed(2)
-    images = (color, opacity, blended_depth)
-    d_images = [torch.randn(image.shape, generator=generator) for image in images]
-    sum((image * d_image).sum() for image, d_image in zip(images, d_images, strict=True)).backward()
     gradients = render_backward(drawn, *d_images)
     for found, parameter in zip(gradients.parameters.tensors(), parameters, strict=True):
         if parameter.numel():
@@ -109,8 +114,9 @@ def test_strided_tensors_draw_the_same(device):
     assert torch.equal(render(strided, views).color, render(gaussians, views).color)
 
 
-def test_lists_of_many_thousands_at_equal_depths_are_drawn_in_order(device):
-    """On a GPU these lists are sorted in chunks. The splats are faint, so that the last ones still show."""
+@pytest.fixture(scope="module")
+def crowded_tiles():
+    """Faint splats, so that the last ones still show, with a view of them and its reference image."""
     gaussians = random_gaussians(10_000, 0, size=-6)
     gaussians.means.mul_(torch.tensor([0.25, 0.25, 0.0])).add_(torch.tensor([-0.1, -0.28, 1.0]))
     gaussians.means[::2, 2] += torch.linspace(0.1, -0.1, 5000)
@@ -118,19 +124,24 @@ def test_lists_of_many_thousands_at_equal_depths_are_drawn_in_order(device):
     views = Views.from_poses(INTRINSICS, np.eye(4), 19, 17)
     parameters = [tensor.double() for tensor in gaussians.tensors()]
     camera = (views.pinholes[0], views.camera_from_body[0], 19, 17)
-    expected = twins.render(parameters, torch.zeros(10_000), *camera, BACKGROUND)[0]
+    return gaussians, views, reference.render(parameters, torch.zeros(10_000), *camera, BACKGROUND)[0]
+
+
+def test_lists_of_many_thousands_at_equal_depths_are_drawn_in_order(device, crowded_tiles):
+    """On a GPU these lists are sorted in chunks."""
+    gaussians, views, expected = crowded_tiles
     assert relative_error(render(gaussians.to(device), views, None, BACKGROUND).color[0], expected) < 2e-4
 
 
 @pytest.mark.parametrize(("width", "height"), [(1, 1), (1, 67), (67, 1), (17, 33), (131, 97)])
-def test_one_gaussian_that_fills_an_image_of_any_size_matches_the_twin(device, width, height):
+def test_one_gaussian_that_fills_an_image_of_any_size_matches_the_reference(device, width, height):
     one = replace(
         random_gaussians(1, 2, size=2), means=torch.tensor([[0.1, 0, 1]]), opacity_logits=torch.ones(1)
     )
     views = Views.from_poses(INTRINSICS, np.eye(4), width, height)
     parameters = [tensor.double().requires_grad_() for tensor in one.tensors()]
     camera = (views.pinholes[0], views.camera_from_body[0], width, height)
-    color, opacity, *_ = twins.render(parameters, torch.zeros(1), *camera, BACKGROUND)
+    color, opacity, *_ = reference.render(parameters, torch.zeros(1), *camera, BACKGROUND)
     drawn = render(one.to(device), views, None, BACKGROUND)
     assert drawn.opacity.min() > 0.5
     assert relative_error(drawn.color[0], color) < 1e-5

@@ -7,7 +7,7 @@ from cuda_kernels.shadows import Lighting, ShadowCaster, Shadows
 from cuda_kernels.views import CameraImages, Views
 from reconstruct.core.pinhole import make_centered_intrinsics, make_pixel_rays
 from reconstruct.core.transforms import look_at, make_pose, transform_points
-from tests.cuda_kernels import twins
+from tests.cuda_kernels import reference
 
 LIGHT = Lighting((0.6, 0.0, 0.8), 0.15, (0.5, 0.4, 0.3), (0.3, 0.3, 0.3))
 
@@ -33,12 +33,12 @@ POSES = np.array(
 
 
 @pytest.mark.parametrize("light", [LIGHT, LIGHT._replace(inverse_lamp_distance=1.0)])
-def test_hidden_light_matches_the_twin(device, light):
+def test_hidden_light_matches_the_reference(device, light):
     points = np.random.default_rng(0).uniform((-0.25, -0.2, 0), (0.15, 0.3, 0.02), (1500, 3))
     found = Shadows.from_casters(CASTERS, light, device).compute_occlusion(
         points, np.zeros(len(points), np.int32), POSES
     )
-    expected = twins.hidden_light(points, CASTERS, POSES, light)
+    expected = reference.hidden_light(points, CASTERS, POSES, light)
     assert (expected[:, 0] > 0.99).any() and 0.1 < np.mean(expected[:, 0] > 0.01) < 0.6
     np.testing.assert_allclose(found, expected, atol=0.02)
 

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from cuda_kernels import tsdf
 from cuda_kernels.tsdf import CONFIDENCE, DISTANCE, DepthView, DeviceView, TsdfVolume
 from reconstruct.core.transforms import look_at
-from tests.cuda_kernels import twins
+from tests.cuda_kernels import reference
 
 CENTRE, RADIUS = np.array([0.013, -0.021, 0.007]), 0.08
 INTRINSICS = np.array([[140.0, 0, 41.2], [0, 143.0, 37.9], [0, 0, 1]])
@@ -43,7 +43,7 @@ def assert_same_volume(a, b):
     assert torch.equal(a.voxels[first], b.voxels[second])
 
 
-def test_voxels_match_the_twin(device):
+def test_voxels_match_the_reference(device):
     rng = np.random.default_rng(0)
     colors = [rng.integers(0, 256, (150, 120, 3), dtype=np.uint8), None, np.tile(ORANGE, (150, 166, 1))]
     views = [view_of_ball(d, c) for d, c in zip([(1, 0, 0.2), (1, 1, 0), (0, 1, 1)], colors, strict=True)]
@@ -52,7 +52,7 @@ def test_voxels_match_the_twin(device):
     volume.cover(CENTRE - 0.1, CENTRE + 0.1)
     for view in views:
         volume.carve(view)
-    expected = twins.fuse(torch.tensor(volume.positions().reshape(-1, 3)), views, 0.03)
+    expected = reference.fuse(torch.tensor(volume.positions().reshape(-1, 3)), views, 0.03)
     found = volume.voxels.cpu().transpose(1, 2).reshape(-1, 6)
     assert (expected[:, 5] > 0).sum() > 1000
     # A voxel that projects between two pixels may round to either.
@@ -84,14 +84,14 @@ def test_blocks_are_made_only_near_the_surface_even_when_the_table_overflows(dev
     assert KDTree(positions.reshape(-1, 3)).query(points, p=np.inf)[0].max() <= 0.00151
 
 
-def test_any_field_gives_a_closed_mesh_with_the_twins_vertices(device):
+def test_any_field_gives_a_closed_mesh_with_the_reference_vertices(device):
     field = torch.ones(24, 24, 24)
     field[1:-1, 1:-1, 1:-1] = torch.randn(22, 22, 22, generator=torch.Generator().manual_seed(0))
     volume = TsdfVolume(1.0, 1.0, device)
     volume.cover(np.full(3, -8.0), np.full(3, 15.0))
     x, y, z = torch.tensor(volume.positions() + 8).long().unbind(2)
     volume.voxels[:, DISTANCE], volume.voxels[:, CONFIDENCE] = field[x, y, z].to(device), 1.0
-    surface, expected = volume.extract(), twins.surface_vertices(field).numpy() - 8
+    surface, expected = volume.extract(), reference.surface_vertices(field).numpy() - 8
     assert len(surface.vertices) == len(expected)
     assert KDTree(surface.vertices).query(expected)[0].max() < 1e-4
     assert is_closed(surface.faces)

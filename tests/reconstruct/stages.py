@@ -97,7 +97,7 @@ def write_scan(folder, things, poses, reach=4.0, blind=lambda points: False, lam
         known = (depth > 0) & (depth < reach) & ~np.asarray(blind(points))
         millimetres = known * (1000 * depth + 0.7 * random.standard_normal(depth.shape))
         stem = folder / f"frame-{index:06d}"
-        Image.fromarray(np.rint(255 * color).astype(np.uint8)).save(f"{stem}.color.png")
-        Image.fromarray(np.rint(millimetres).astype(np.uint16)).save(f"{stem}.depth.png")
+        Image.fromarray(np.rint(255 * color).astype(np.uint8)).save(f"{stem}.color.png", compress_level=1)
+        Image.fromarray(np.rint(millimetres).astype(np.uint16)).save(f"{stem}.depth.png", compress_level=1)
         np.savetxt(f"{stem}.pose.txt", SCAN_FROM_STAGE @ pose)
     return folder

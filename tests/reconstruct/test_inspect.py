@@ -10,6 +10,8 @@ from reconstruct.scans import formats
 from tests.reconstruct.scans import writers
 from tests.simbridge.cli.commands import refusal, run
 
+pytestmark = pytest.mark.slow
+
 
 def summarize(folder):
     return inspect_scan(folder)[0]
@@ -39,35 +41,35 @@ def test_sparse_depth_draws_a_warning(tmp_path):
     assert "Only 5% of pixels" in summarize(folder).warnings[0]
 
 
-def test_the_sides_that_were_not_seen_are_named(circled):
-    assert summarize(circled).unseen_sides == ["top"]
-    for path in circled.glob("frame-0000[12]?.*"):  # A third of the circle is left, counter-clockwise.
+def test_the_sides_that_were_not_seen_are_named(orbit_folder):
+    assert summarize(orbit_folder).unseen_sides == ["top"]
+    for path in orbit_folder.glob("frame-0000[12]?.*"):  # A third of the circle is left, counter-clockwise.
         path.unlink()
-    assert summarize(circled).unseen_sides == ["back", "back left", "left", "front left", "top"]
+    assert summarize(orbit_folder).unseen_sides == ["back", "back left", "left", "front left", "top"]
 
 
-def test_blurred_photos_draw_a_warning(circled):
-    sharp = summarize(circled)
-    for path in sorted(circled.glob("*.color.png"))[::3]:
+def test_blurred_photos_draw_a_warning(orbit_folder):
+    sharp = summarize(orbit_folder)
+    for path in sorted(orbit_folder.glob("*.color.png"))[::3]:
         Image.open(path).filter(ImageFilter.GaussianBlur(3)).save(path)
-    blurred = summarize(circled)
+    blurred = summarize(orbit_folder)
     assert (sharp.blurred_share, sharp.warnings) == (0, [])
     assert blurred.blurred_share == pytest.approx(1 / 3, abs=0.05) and "blurred" in blurred.warnings[0]
 
 
-def test_a_scan_without_poses_is_tracked_for_its_figures(circled):
-    given, tracked = summarize(circled), inspect_scan(circled, poses="track")[0]
+def test_a_scan_without_poses_is_tracked_for_its_figures(orbit_folder):
+    given, tracked = summarize(orbit_folder), inspect_scan(orbit_folder, poses="track")[0]
     assert (given.poses, tracked.poses, tracked.warnings) == ("given", "tracked", [])
     assert tracked.unseen_sides == given.unseen_sides and tracked.depth_mismatch < 0.01
 
 
 @pytest.mark.parametrize("broken", [3, 15])  # Among the frames that are checked, and among the others.
-def test_a_long_scan_is_sampled_until_a_broken_frame_is_met(circled, monkeypatch, broken):
+def test_a_long_scan_is_sampled_until_a_broken_frame_is_met(orbit_folder, monkeypatch, broken):
     monkeypatch.setattr(formats, "SKIMMED_FRAMES", 20)
-    clean = summarize(circled)
+    clean = summarize(orbit_folder)
     assert (clean.frames, clean.checked_frames) == (30, 20)
-    (circled / f"frame-{broken:06d}.depth.png").write_bytes(b"")
-    damaged = summarize(circled)
+    (orbit_folder / f"frame-{broken:06d}.depth.png").write_bytes(b"")
+    damaged = summarize(orbit_folder)
     assert (damaged.frames, damaged.checked_frames) == (29, 29) and "Skipped 1 of 30" in damaged.warnings[0]
 
 

@@ -65,6 +65,7 @@ def test_a_mesh_past_the_limits_is_refused_before_it_is_read(tmp_path):
         read_meshes(tmp_path / "huge.ply")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("closed", [True, False])
 def test_a_large_stl_is_simplified_without_tearing(tmp_path, closed):
     ring = trimesh.creation.torus(0.04, 0.015, 300, 170)

@@ -15,6 +15,7 @@ def holds(pieces, point):
     return any(Delaunay(hull.vertices).find_simplex(point) >= 0 for hull in pieces.hulls)
 
 
+@pytest.mark.slow
 def test_a_cup_stays_open_and_stands_on_one_piece():
     pieces = decompose_convex(CUP, sole=0.0015)
     assert not pieces.coarse and holds(pieces, (0, 0, 0.004))
@@ -22,6 +23,7 @@ def test_a_cup_stays_open_and_stands_on_one_piece():
     assert sum(hull.vertices[:, 2].min() < 0.001 for hull in pieces.hulls) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["import os; os.abort()", "import time; time.sleep(600)", "pass"])
 def test_a_decomposition_that_crashes_or_hangs_costs_only_detail(monkeypatch, fault):
     monkeypatch.setattr(decomposition, "COMMAND", (sys.executable, "-c", fault))

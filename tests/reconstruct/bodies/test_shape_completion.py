@@ -4,8 +4,10 @@ import pytest
 import trimesh
 from scipy.spatial import Delaunay
 
-from tests.reconstruct.layouts import arc, can, find_objects, find_on_table
+from tests.reconstruct.found_objects import arc, can, find_objects, find_on_table
 from tests.reconstruct.stages import BLUE, GREY, TAN, block, cup, orbit, table, write_scan
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("poses", [arc(30), arc(0, count=1)], ids=["a narrow arc", "one frame"])
@@ -13,7 +15,7 @@ def test_a_box_has_a_back_and_a_can_is_round(tmp_path, poses):
     things = [block((0.085, 0.085, 0.085), (0.03, -0.08, 0)), can(0.035, 0.1, (-0.03, 0.08, 0))]
     found = find_on_table(tmp_path, things, poses)
     for number, (truth, _) in zip(found.assert_are(things, within=0.005), things, strict=True):
-        body = found.layout.bodies[number]
+        body = found.result.bodies[number]
         assert trimesh.Trimesh(*body.mesh).volume == pytest.approx(truth.volume, rel=0.12)
         assert body.unseen.share > 0.25
 
@@ -23,7 +25,7 @@ def test_a_cup_is_hollow_down_to_a_floor_that_was_not_seen(tmp_path, poses):
     things = [cup((0, 0, 0), radius=0.04, height=0.11, wall=0.007)]
     found = find_on_table(tmp_path, things, poses)
     found.assert_are(things, within=0.005)
-    (body,) = found.layout.bodies
+    (body,) = found.result.bodies
     hulls = [Delaunay(found.in_stage(body, piece.vertices)) for piece in body.convex_pieces]
     axis = np.outer(np.arange(0.001, 0.11, 0.002), (0, 0, 1))
     solid = np.any([hull.find_simplex(axis) >= 0 for hull in hulls], axis=0)
@@ -41,27 +43,27 @@ def test_a_ring_is_open_where_the_table_shows_through_it(tmp_path, color, floor,
         things.append(can(0.046, floor, color=color))
     found = find_on_table(tmp_path, things, orbit(10, elevations=(40, 65)))
     found.assert_are(things[:1], within=0.005)
-    (body,) = found.layout.bodies
+    (body,) = found.result.bodies
     hulls = [Delaunay(found.in_stage(body, piece.vertices)) for piece in body.convex_pieces]
     inside = np.mgrid[-0.024:0.025:0.008, -0.024:0.025:0.008, 0.0005:0.02:0.001].transpose(1, 2, 3, 0)
     covered = np.any([hull.find_simplex(inside) >= 0 for hull in hulls], axis=(0, 3))
     assert (covered == has_floor).all()
-    assert bool(found.layout.assumed_floors) == is_assumed
+    assert bool(found.result.assumed_floors) == is_assumed
 
 
 def test_a_thing_whose_sides_give_no_depth_still_reaches_the_support(tmp_path):
     def sides(points):
         return (points[..., 2] > 1e-4) & (points[..., 2] < 0.0499)
 
-    found = find_on_table(tmp_path, [block((0.1, 0.08, 0.05))], orbit(), blind=sides)
+    found = find_on_table(tmp_path, [block((0.1, 0.08, 0.05))], orbit(10), blind=sides)
     assert found.sizes() == pytest.approx(np.array([(0.1, 0.08, 0.05)]), abs=0.007)
 
 
 def test_a_ball_whose_foot_is_hidden_is_round(tmp_path):
     ball = trimesh.creation.icosphere(3, 0.03).apply_translation((0.1, 0.1, 0.03)), GREY
-    found = find_on_table(tmp_path, [ball], orbit())
+    found = find_on_table(tmp_path, [ball], orbit(10))
     found.assert_are([ball], within=0.003)
-    assert trimesh.Trimesh(*found.layout.bodies[0].mesh).volume == pytest.approx(ball[0].volume, rel=0.12)
+    assert trimesh.Trimesh(*found.result.bodies[0].mesh).volume == pytest.approx(ball[0].volume, rel=0.12)
 
 
 def test_depth_that_bleeds_over_the_edges_does_not_swell_an_object(tmp_path):

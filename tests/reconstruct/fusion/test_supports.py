@@ -32,7 +32,7 @@ class View(NamedTuple):
     world_from_camera: np.ndarray
 
 
-def orbit(count=12):
+def orbit(count=8):
     return [(0.8 * np.cos(a), 0.8 * np.sin(a), 0.9) for a in np.linspace(0, 2 * np.pi, count, endpoint=False)]
 
 

@@ -8,6 +8,8 @@ from reconstruct.scans.formats import read_scan
 from reconstruct.stages.fusion import fuse_scan
 from tests.reconstruct.stages import GREY, SCAN_FROM_STAGE, block, orbit, table, write_scan
 
+pytestmark = pytest.mark.slow
+
 
 def fuse_folder(folder):
     return fuse_scan(read_scan(folder), BuildConfig(folder, folder / "scene", "draft"), torch.device("cpu"))

@@ -122,6 +122,7 @@ with atomic_output.open_draft_folder(Path(sys.argv[1]), "scene") as folder:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("swapping", ["in one step", "in two steps"])
 def test_a_kill_at_any_moment_leaves_the_old_output_or_the_new_one(tmp_path, swapping):
     out, seen = tmp_path / "out", set()

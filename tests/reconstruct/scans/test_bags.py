@@ -49,6 +49,7 @@ def put_poses(bag, topic, kind, optical_from_child=OPTICAL_FROM_LINK):
         bag.put(topic, step, bag.new("nav_msgs/Odometry", header, "camera_link", pose, twist))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "optical_from_child"),
     [("Odometry", OPTICAL_FROM_LINK), ("PoseStamped", OPTICAL_FROM_LINK), ("PoseStamped", np.eye(4))],

@@ -11,6 +11,7 @@ SHAPE, INTRINSICS, POSE = (240, 320), make_centered_intrinsics(280, 320, 240), l
 NEW_FROM_OLD = twist_to_pose(np.array([0.03, -0.005, 0.004, 0.01, -0.02, 0.01]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zoom", [0.8, 1.0, 1.7])
 def test_reprojected_depth_is_what_the_other_camera_measures(zoom):
     intrinsics = make_centered_intrinsics(280 * zoom, 320, 240)

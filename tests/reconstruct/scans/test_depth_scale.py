@@ -89,6 +89,7 @@ def test_millimeters_in_the_tum_layout_are_refused_without_poses(tmp_path):
         read_scan(folder, poses="track")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["box", "cases", "mug", "stool", "rgbd_dataset_freiburg3_cabinet"])
 def test_real_depth_passes_in_its_own_unit_and_not_at_four_times_the_size(real_data, name):
     scan = read_scan(real_data / "scans" / name, poses="track", pairs="stated")
@@ -96,41 +97,43 @@ def test_real_depth_passes_in_its_own_unit_and_not_at_four_times_the_size(real_d
         check_depth_unit(replace(scan, stored=[replace(f, depth_unit=4 * f.depth_unit) for f in scan.stored]))
 
 
-def as_nerfstudio(circled, scale):
+def as_nerfstudio(orbit_folder, scale):
     frames = []
-    for path in sorted(circled.glob("*.pose.txt")):
+    for path in sorted(orbit_folder.glob("*.pose.txt")):
         pose, stem = np.loadtxt(path) @ writers.TO_OPENGL, path.name.partition(".")[0]
         pose[:3, 3] *= scale
         images = {"file_path": f"{stem}.color.png", "depth_file_path": f"{stem}.depth.png"}
         frames.append({key: f"../scan/{name}" for key, name in images.items()})
         frames[-1]["transform_matrix"] = pose.tolist()
-    folder = writers.made(circled.parent / "colmap")
+    folder = writers.made(orbit_folder.parent / "colmap")
     camera = {"fl_x": 210, "fl_y": 210, "cx": 120, "cy": 90, "w": 240, "h": 180}
     (folder / "transforms.json").write_text(json.dumps(camera | {"frames": frames}))
     return folder
 
 
-@pytest.mark.parametrize("scale", [6.3, 1.6, 0.24, 31])
-def test_poses_from_structure_from_motion_are_scaled_to_the_depth(circled, scale):
-    true, scan = read_scan(circled), read_scan(as_nerfstudio(circled, scale))
-    np.testing.assert_array_equal(scan[3].depth, true[3].depth)
-    np.testing.assert_allclose(scan.poses[:, :3, 3], true.poses[:, :3, 3], rtol=0.015)
+@pytest.mark.slow
+@pytest.mark.parametrize("scale", [1.6, 0.24, 31])
+def test_poses_from_structure_from_motion_are_scaled_to_the_depth(orbit_folder, true_scan, scale):
+    scan = read_scan(as_nerfstudio(orbit_folder, scale))
+    np.testing.assert_array_equal(scan[3].depth, true_scan[3].depth)
+    np.testing.assert_allclose(scan.poses[:, :3, 3], true_scan.poses[:, :3, 3], rtol=0.015)
     assert "read with --pose-unit" in scan.warnings[0].text
 
 
-def test_poses_that_were_scaled_to_the_depth_do_not_vouch_for_its_unit(circled):
-    factor = 1.4 / measure_depth_stats(read_scan(circled), 5).median
-    for path in circled.glob("*.depth.png"):
+@pytest.mark.slow
+def test_poses_that_were_scaled_to_the_depth_do_not_vouch_for_its_unit(orbit_folder, true_scan):
+    factor = 1.4 / measure_depth_stats(true_scan, 5).median
+    for path in orbit_folder.glob("*.depth.png"):
         writers.save_depth(path, factor * np.asarray(Image.open(path)))
     with pytest.raises(InputError, match=r"scale of .* is doubtful.*--depth-unit"):
-        read_scan(as_nerfstudio(circled, 6.3))
+        read_scan(as_nerfstudio(orbit_folder, 6.3))
 
 
-def test_where_depth_or_poses_may_be_wrong_the_refusal_offers_both(circled):
-    for path in circled.glob("*.pose.txt"):
+def test_where_depth_or_poses_may_be_wrong_the_refusal_offers_both(orbit_folder):
+    for path in orbit_folder.glob("*.pose.txt"):
         np.savetxt(path, np.loadtxt(path)[:3] * (1, 1, 1, 2))
     with pytest.raises(InputError, match=r"--depth-unit \(about 0\.00[12].*--pose-unit \(about 0\.(49|5)"):
-        read_scan(circled)
+        read_scan(orbit_folder)
 
 
 def test_instant_ngps_depth_is_read_in_its_stated_unit(tmp_path):

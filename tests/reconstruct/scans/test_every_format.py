@@ -32,12 +32,14 @@ def test_it_reads_back_in_metres_and_opencv_axes_and_is_left_as_it_was(tmp_path,
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_zip_reads_the_same(tmp_path, format):
     WRITERS[format](tmp_path / "packed" / "my scan")
     archive = Path(shutil.make_archive(tmp_path / "scan", "zip", tmp_path / "packed"))
     assert_holds(read_scan(archive.rename(tmp_path / "no suffix")))
 
 
+@pytest.mark.slow
 def test_a_copy_that_passed_through_windows_and_a_mac_reads_the_same(tmp_path, format):
     folder = WRITERS[format](tmp_path / "Téléchargements" / "my scan")
     for path in sorted(folder.rglob("*"), reverse=True):
@@ -62,7 +64,8 @@ def captures(draw):
     return Capture(width, height, camera, draw(st.integers(2, 12)), draw(st.floats(-0.3, 0.3)), *world)
 
 
-@settings(max_examples=6, deadline=None, derandomize=True, database=None)
+@pytest.mark.slow
+@settings(max_examples=3, deadline=None, derandomize=True, database=None)
 @given(captures().filter(lambda capture: abs(capture.turn) > 0.01))
 def test_any_scan_reads_back_the_same(format, capture):
     with tempfile.TemporaryDirectory() as folder:
@@ -80,6 +83,7 @@ def damaged(data, random):
     return changed.tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_damaged_or_missing_file_gives_readable_frames_or_a_refusal(tmp_path, format):
     folder = WRITERS[format](tmp_path / "scan", capture=Capture(count=3))

@@ -32,25 +32,26 @@ def test_blur_is_the_width_of_edges_in_their_worst_direction(sigmas, contrast):
     )
 
 
-def test_a_short_scan_keeps_every_frame_but_not_its_blurred_photos(circled):
-    smear(circled, [2, 17])
-    choice = choice_in(circled)
+def test_a_short_scan_keeps_every_frame_but_not_its_blurred_photos(orbit_folder):
+    smear(orbit_folder, [2, 17])
+    choice = choice_in(orbit_folder)
     assert (choice.blurred, choice.held_out, choice.streamed) == ([2, 17], [4, 12, 20, 28], [])
     assert sorted(choice.training + choice.held_out) == list(range(30))
 
 
-def test_a_long_scan_keeps_sharp_frames_from_all_around_and_streams_the_rest(circled, monkeypatch):
+@pytest.mark.slow
+def test_a_long_scan_keeps_sharp_frames_from_all_around_and_streams_the_rest(orbit_folder, monkeypatch):
     monkeypatch.setattr(keyframes, "MAX_COLOR_FRAMES", 8)
-    smear(circled, range(0, 30, 3))
-    choice = choice_in(circled)
+    smear(orbit_folder, range(0, 30, 3))
+    choice = choice_in(orbit_folder)
     assert len(choice.training) == 8 and all(index % 3 for index in choice.training)
     assert np.diff([*choice.training, choice.training[0] + 30]).max() <= 7
     assert sorted(choice.training + choice.held_out + choice.streamed) == list(range(30))
 
 
-def test_frames_from_a_resting_camera_are_not_streamed(circled, monkeypatch):
+def test_frames_from_a_resting_camera_are_not_streamed(orbit_folder, monkeypatch):
     monkeypatch.setattr(keyframes, "MAX_COLOR_FRAMES", 4)
-    scan = read_scan(circled)
+    scan = read_scan(orbit_folder)
     poses = scan.poses
     poses[10:20] = poses[10]
     streamed = keyframes.select_keyframes(scan, poses, 0.5).streamed

@@ -16,7 +16,7 @@ from reconstruct import InputError, read_scan
 from tests.reconstruct.scans import writers
 from tests.reconstruct.scans.every_format import assert_holds
 
-MOST_MEMORY = 1 << 30
+MAX_MEMORY_BYTES = 1 << 30
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def zipped(folder, name=lambda path: path.name):
 
 def refusal_under_a_cap_on_memory(path):
     def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (MOST_MEMORY, MOST_MEMORY))
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
 
     command = [sys.executable, "-m", "simbridge", "inspect", path]
     result = subprocess.run(command, capture_output=True, text=True, preexec_fn=cap)
@@ -43,6 +43,7 @@ def refusal_under_a_cap_on_memory(path):
     return result.stderr
 
 
+@pytest.mark.slow
 def test_what_a_zip_unpacks_lasts_as_long_as_its_scan(tmp_path, scratch):
     part = read_scan(zipped(writers.frame_files(tmp_path / "scan"), lambda path: f"outer\\{path.name}"))[2:]
     gc.collect()
@@ -61,6 +62,7 @@ def test_nothing_in_a_zip_is_written_outside_its_target(tmp_path, scratch, name)
     assert list(tmp_path.rglob("escaped")) == []
 
 
+@pytest.mark.slow
 def test_a_zip_that_swells_is_refused_before_it_is_unpacked(tmp_path):
     with (
         zipfile.ZipFile(tmp_path / "scan.zip", "w", zipfile.ZIP_DEFLATED) as archive,
@@ -70,6 +72,7 @@ def test_a_zip_that_swells_is_refused_before_it_is_unpacked(tmp_path):
     assert "unpacks to 0.3 GB" in refusal_under_a_cap_on_memory(tmp_path / "scan.zip")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", [9000, 60_000])
 def test_images_past_the_limit_are_refused_from_their_headers(tmp_path, side):
     folder = writers.frame_files(tmp_path / "scan")
@@ -80,6 +83,7 @@ def test_images_past_the_limit_are_refused_from_their_headers(tmp_path, side):
     assert "64 million pixels" in refusal_under_a_cap_on_memory(folder)
 
 
+@pytest.mark.slow
 def test_too_many_frames_are_refused(tmp_path):
     folder = writers.tum(tmp_path / "scan")
     name = next((folder / "depth").iterdir()).name

@@ -56,6 +56,7 @@ def assert_paired(scan, source, min_photos, min_frames=FRAMES):
         assert frame.color is None or np.array_equal(frame.color, Image.open(f"{stem}.color.png"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("color", "photos"),
     [
@@ -79,6 +80,7 @@ def flat(tmp_path_factory):
     return write_scan(tmp_path_factory.mktemp("flat") / "scan", [block((4, 4, 0.001))], unsteady_path())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("color", "photos"),
     [
@@ -107,6 +109,7 @@ def poster(flat, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("color", "photos"),
     [
@@ -124,20 +127,24 @@ def test_photos_of_a_flat_scene_without_poses_are_paired_by_their_features(poste
         assert np.array_equal(scan[index].color, Image.open(poster / f"frame-{index:06d}.color.png"))
 
 
+@pytest.mark.slow
 def test_shuffled_photos_of_a_flat_scene_without_poses_are_refused(poster, tmp_path):
     with pytest.raises(InputError, match=r"not in the order of its depth.*--pairs stated"):
         read_scan(renumbered(poster, tmp_path, lambda n: (7 * n + 3) % FRAMES), poses="track")
 
 
+@pytest.mark.slow
 def test_a_repeating_print_without_poses_keeps_its_photos(flat):
     assert read_scan(flat, poses="track").warnings == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("focal", [150, 300])
 def test_a_wrong_focal_length_does_not_move_the_photos_of_a_flat_scene(poster, focal):
     assert read_scan(poster, poses="track", intrinsics=f"{focal},{focal},119.5,89.5").warnings == []
 
 
+@pytest.mark.slow
 def test_a_dropped_photo_is_found_in_a_real_scan_with_faint_contours(real_data, tmp_path):
     source = real_data / "scans" / "box"
     photos, depths = (sorted(source.glob(f"*.{end}")) for end in ("color.jpg", "depth.png"))
@@ -150,6 +157,7 @@ def test_a_dropped_photo_is_found_in_a_real_scan_with_faint_contours(real_data, 
     assert [len(own) for own in numbers] == [1] * 49
 
 
+@pytest.mark.slow
 def test_streams_that_only_look_shifted_keep_their_numbers(handheld, tmp_path):
     folder = renumbered(handheld, tmp_path, lambda n: n or None)
     for name in ("depth/15.png", "poses/15.txt"):
@@ -157,6 +165,7 @@ def test_streams_that_only_look_shifted_keep_their_numbers(handheld, tmp_path):
     assert_paired(read_scan(folder), handheld, FRAMES - 2, FRAMES - 1)
 
 
+@pytest.mark.slow
 def test_shuffled_photos_are_refused_unless_the_user_insists(handheld, tmp_path):
     folder = renumbered(handheld, tmp_path, lambda n: (7 * n + 3) % FRAMES)
     with pytest.raises(InputError, match=r"not in the order of its depth.*--pairs stated"):
@@ -165,6 +174,7 @@ def test_shuffled_photos_are_refused_unless_the_user_insists(handheld, tmp_path)
     assert [frame.images.color.path.stem for frame in scan.stored] == list(map(str, range(FRAMES)))
 
 
+@pytest.mark.slow
 def test_photos_that_are_merely_unregistered_keep_their_frames(tmp_path):
     """On a steady pan, a later photo makes up for a shifted principal point."""
     poses = [look_at((0.0, -0.4, 0.35), (x, 0, 0)) for x in 0.012 * np.arange(-6, 6)]
@@ -174,6 +184,7 @@ def test_photos_that_are_merely_unregistered_keep_their_frames(tmp_path):
     assert read_scan(folder, poses="track").warnings == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pose", "frames"), [(lambda n: n + 1, FRAMES), (lambda n: n - 1 if n else None, FRAMES - 2)]
 )
@@ -185,6 +196,7 @@ def dated(form, seconds, start=datetime(2024, 1, 31, 23, 59, 57)):
     return lambda step: (start + timedelta(seconds=seconds * step)).strftime(form)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names",
     [

@@ -22,6 +22,7 @@ def plain(folder, name=str, color_name=None):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [str, "{:04d}_cam0".format, lambda step: f"{START + step:.3f}"])
 @pytest.mark.parametrize(("suffix", "save"), [("txt", np.savetxt), ("npy", np.save)])
 def test_a_pose_file_goes_with_the_image_of_its_name(tmp_path, name, suffix, save):
@@ -31,6 +32,7 @@ def test_a_pose_file_goes_with_the_image_of_its_name(tmp_path, name, suffix, sav
     assert_holds(read_scan(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("header", "row"),
     [

@@ -60,6 +60,7 @@ POSE_LOGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", POSE_LOGS)
 def test_a_log_of_poses_is_used_under_its_usual_names(tmp_path, name):
     POSE_LOGS[name](plain(tmp_path) / name)
@@ -88,6 +89,7 @@ def test_frame_files_take_a_log_or_arrays_for_poses(tmp_path):
     assert_holds(read_scan(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "write"),
     [
@@ -130,6 +132,7 @@ CALIBRATIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALIBRATIONS)
 def test_intrinsics_and_distortion_are_read_from_the_usual_files(tmp_path, name):
     folder = plain(tmp_path / "scan")
@@ -152,6 +155,7 @@ def test_distortion_and_the_depth_unit_may_be_in_files_of_their_own(tmp_path, na
     assert scan.stored[0].depth_unit == 0.0005 and scan.warnings == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "unit", [{"depth_units": 0.00025}, {"DepthMapFactor": 4000}, {"depth": {"scale": 0.25}}], ids=str
 )
@@ -194,6 +198,7 @@ def test_a_camera_model_that_cannot_be_read_is_refused(tmp_path):
         read_scan(plain(tmp_path / "scan"), intrinsics=tmp_path / "camera.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("color", "depth", "pose"),
     [

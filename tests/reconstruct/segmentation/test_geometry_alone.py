@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 import trimesh
 
-from tests.reconstruct.layouts import arc, can, find_objects, find_on_table
+from tests.reconstruct.found_objects import arc, can, find_objects, find_on_table
 from tests.reconstruct.stages import BLUE, GREEN, GREY, RED, block, orbit
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
@@ -49,7 +51,7 @@ def test_a_resting_hand_whose_arm_leaves_every_image_is_no_object(tmp_path, y):
 
 def test_low_things_that_a_saddle_joins_are_separate(tmp_path):
     boards = [block((0.1, 0.08, 0.02), (x, 0, 0)) for x in (-0.056, 0.056)]
-    found = find_on_table(tmp_path, [*boards, block((0.02, 0.08, 0.008))], orbit())
+    found = find_on_table(tmp_path, [*boards, block((0.02, 0.08, 0.008))], orbit(10))
     assert found.sizes() == pytest.approx(np.array([(0.1, 0.08, 0.02)] * 2), abs=0.004)
 
 

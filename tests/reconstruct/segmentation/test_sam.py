@@ -19,9 +19,11 @@ from reconstruct.segmentation.sam import MODEL_FILES, MODEL_ID, Sam, check_weigh
 from reconstruct.stages.fusion import fuse_scan
 from reconstruct.stages.segmentation import make_segmenter
 from simbridge.building.build import is_up_to_date
-from tests.reconstruct.layouts import arc, can, find_objects, find_on_table
+from tests.reconstruct.found_objects import arc, can, find_objects, find_on_table
 from tests.reconstruct.stages import BLUE, GREEN, GREY, RED, block, orbit, table, write_scan
 from tests.simbridge.cli.commands import COMMAND
+
+pytestmark = pytest.mark.slow
 
 SKIN = (0.85, 0.6, 0.5)
 
@@ -49,12 +51,12 @@ def test_an_object_without_depth_gets_its_shape_from_silhouettes_and_a_stain_is_
 
     found = find_on_table(tmp_path, [black, stain], orbit(6, elevations=(35, 50)), "sam2", blind=on_either)
     found.assert_are([black], within=0.006)
-    assert found.layout.depthless == [0]
+    assert found.result.depthless == [0]
 
 
 def test_an_empty_table_with_a_print_on_it_has_no_object(tmp_path):
     found = find_on_table(tmp_path, [block((0.09, 0.06, 0.0001), color=RED)], orbit(4), "sam2")
-    assert found.layout.bodies == []
+    assert found.result.bodies == []
     assert any("No movable object" in warning.text for warning in found.warnings)
 
 

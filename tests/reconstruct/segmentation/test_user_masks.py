@@ -7,7 +7,7 @@ from PIL import Image
 import reconstruct
 from reconstruct.scene.build_inputs import BuildInputs
 from reconstruct.segmentation.segmenters import UserMaskSegmenter
-from tests.reconstruct.layouts import find_objects
+from tests.reconstruct.found_objects import find_objects
 from tests.reconstruct.stages import BLUE, GREEN, HEIGHT, RED, WIDTH, block, orbit, table, write_scan
 
 # Neither shape nor color tells the first two apart.
@@ -47,6 +47,7 @@ def as_colors(labels):
     return Image.fromarray(np.array([(0, 0, 0, 0), (255, 0, 0, 255), (0, 0, 255, 255)], np.uint8)[labels])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "convert"),
     [("frame-{:06d}.png", Image.fromarray), ("mask_{}.PNG", as_colors)],
@@ -59,12 +60,13 @@ def test_the_masks_decide_what_the_objects_are(masked, tmp_path, name, convert):
     assert found.warnings == []
 
 
+@pytest.mark.slow
 def test_masks_that_show_the_bare_table_give_a_warning_and_no_object(masked, tmp_path):
     scan, labels = masked
     elsewhere = np.zeros((HEIGHT, WIDTH), np.uint8)
     elsewhere[140:175, 20:70] = 1
     found = find_objects(scan, masks=save(tmp_path / "masks", dict.fromkeys(labels, elsewhere)))
-    assert found.layout.bodies == []
+    assert found.result.bodies == []
     assert any("belong to these frames" in warning.text for warning in found.warnings)
 
 

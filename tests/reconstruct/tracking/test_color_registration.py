@@ -13,6 +13,8 @@ from reconstruct.tracking.color_registration.register import register_color
 from reconstruct.tracking.preparation import prepare_frames
 from reconstruct.tracking.twists import twist_to_pose
 
+pytestmark = pytest.mark.slow
+
 DEPTH_M = 0.6
 OFFSET = twist_to_pose(np.array([-0.025, 0.002, 0, 0.004, -0.006, 0.01]))
 KINECT = Sensor(color_focal_scale=0.9, color_shift_px=(4, -6), color_from_depth=OFFSET)
@@ -23,6 +25,11 @@ OBJECTS = np.random.default_rng(0).uniform((-0.15, -0.15, 0), (0.15, 0.15, 0.1),
 @pytest.fixture(scope="module")
 def unregistered(tmp_path_factory):
     return write_shots(tmp_path_factory.mktemp("unregistered"), [Shot(KINECT, pose) for pose in POSES])
+
+
+@pytest.fixture(scope="module")
+def registered(tmp_path_factory):
+    return write_shots(tmp_path_factory.mktemp("registered"), [Shot(Sensor(), pose) for pose in POSES])
 
 
 def project(intrinsics, pose):
@@ -71,10 +78,10 @@ def test_inspect_reports_the_registration(unregistered):
     assert "has been registered" in inspect_scan(unregistered)[0].warnings[0]
 
 
-def test_a_registered_scan_is_left_alone(tmp_path):
-    scan = read_scan(write_shots(tmp_path, [Shot(Sensor(), pose) for pose in POSES]))
-    registered, found = register_color(scan, DEPTH_M)
-    assert found is None and registered is scan
+def test_a_registered_scan_is_left_alone(registered):
+    scan = read_scan(registered)
+    result, found = register_color(scan, DEPTH_M)
+    assert found is None and result is scan
 
 
 def test_photos_that_belong_to_other_frames_are_refused_and_never_corrected(unregistered, tmp_path):
@@ -107,17 +114,21 @@ def test_a_scan_without_poses_is_registered_and_tracked(unregistered):
 
 
 @pytest.mark.parametrize(
-    ("sensor", "whose", "poses"),
+    ("sensor", "whose", "pose_sources"),
     [
-        (Sensor(color_focal_scale=1.6), "colour", None),
-        (Sensor(color_focal_scale=1.6), "colour", "track"),
-        (Sensor(depth_focal_scale=1.07), "depth", None),
-        (Sensor(depth_focal_scale=1 / 1.6), "depth", "track"),
+        (Sensor(color_focal_scale=1.6), "colour", [None, "track"]),
+        (Sensor(depth_focal_scale=1.07), "depth", [None]),
+        (Sensor(depth_focal_scale=1 / 1.6), "depth", ["track"]),
     ],
 )
-def test_the_intrinsics_may_be_those_of_either_camera(tmp_path, sensor, whose, poses):
+def test_the_intrinsics_may_be_those_of_either_camera(tmp_path, sensor, whose, pose_sources):
     folder = write_shots(tmp_path, [Shot(sensor, pose) for pose in POSES])
-    scan, found = register_color(read_scan(folder, poses=poses), DEPTH_M)
+    for poses in pose_sources:
+        check_focal_lengths(read_scan(folder, poses=poses), sensor, whose)
+
+
+def check_focal_lengths(stated, sensor, whose):
+    scan, found = register_color(stated, DEPTH_M)
     assert found.focal_scale == pytest.approx(sensor.color_focal_scale / sensor.depth_focal_scale, rel=0.01)
     assert f"the {whose} camera's focal length" in scan.warnings[-1].text
     frame = scan[3]
@@ -125,9 +136,11 @@ def test_the_intrinsics_may_be_those_of_either_camera(tmp_path, sensor, whose, p
     assert depth_error(frame.depth, frame.depth_intrinsics, POSES[3]) < 0.004
 
 
-def test_poses_that_are_the_color_cameras_stay_so(tmp_path):
-    shots = [Shot(KINECT, pose, stated_pose=pose @ invert(OFFSET)) for pose in POSES]
-    stated = read_scan(write_shots(tmp_path, shots))
+def test_poses_that_are_the_color_cameras_stay_so(unregistered, tmp_path):
+    folder = shutil.copytree(unregistered, tmp_path / "scan")
+    for path in folder.glob("*.pose.txt"):
+        np.savetxt(path, np.loadtxt(path) @ invert(OFFSET))
+    stated = read_scan(folder)
     scan, _ = register_color(stated, DEPTH_M)
     np.testing.assert_allclose(scan.poses, stated.poses, atol=1e-9)
     assert frame_error(scan[3], KINECT, POSES[3]) < 1
@@ -179,9 +192,11 @@ def test_a_single_frame_is_registered(tmp_path):
     assert frame_error(scan[0], KINECT, POSES[0]) < 1
 
 
-@pytest.mark.parametrize("sensor", [Sensor(), KINECT])
-def test_a_hand_in_a_few_frames_derails_neither_registration_nor_refinement(tmp_path, sensor):
-    folder = write_shots(tmp_path, [Shot(sensor, pose) for pose in POSES])
+@pytest.mark.parametrize(("source", "sensor"), [("registered", Sensor()), ("unregistered", KINECT)])
+def test_a_hand_in_a_few_frames_derails_neither_registration_nor_refinement(
+    request, tmp_path, source, sensor
+):
+    folder = shutil.copytree(request.getfixturevalue(source), tmp_path / "scan")
     for step, index in enumerate((5, 6, 7, 8)):
         # The hand moves between the two exposures, so its outline suggests a wrong registration.
         for name, lead, value in (("depth.png", 0, 330), ("color.jpg", 14, (110, 140, 200))):

@@ -12,6 +12,8 @@ from reconstruct.scans.options import AXES
 from reconstruct.tracking.preparation import prepare_frames
 from reconstruct.tracking.twists import twist_to_pose
 
+pytestmark = pytest.mark.slow
+
 SIZES = ((320, 240), (424, 240), (256, 144))
 
 

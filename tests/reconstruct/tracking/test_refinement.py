@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from PIL import Image
 
 from benchmarks.sensor_scans import Sensor, Shot, look_from, write_shots
@@ -11,6 +12,8 @@ from reconstruct.tracking.twists import twist_to_pose
 from tests.reconstruct.scans.writers import matrix, save_depth
 from tests.reconstruct.stages import disturb, trajectory_error
 
+pytestmark = pytest.mark.slow
+
 TRAINING, HELD_OUT = [index for index in range(30) if index % 8 != 4], [4, 12, 20, 28]
 
 
@@ -18,16 +21,16 @@ def poses_of(views, prepared):
     return np.linalg.solve(prepared.local_from_scan, [view.world_from_camera for view in views])
 
 
-def test_good_poses_and_photos_stay_as_they_are(circled):
-    scan = read_scan(circled)
+def test_good_poses_and_photos_stay_as_they_are(true_scan):
+    scan = true_scan
     prepared = prepare_frames(scan, 240)
     np.testing.assert_allclose(poses_of(prepared.frames.training, prepared), scan.poses[TRAINING], atol=3e-4)
     assert np.abs(prepared.frames.training[1].color - scan[1].color.astype(int)).max() <= 1
 
 
-def test_disturbed_poses_are_mended_at_the_same_scale_and_in_the_same_world(circled):
-    true = read_scan(circled).poses[TRAINING + HELD_OUT]
-    scan = read_scan(disturb(circled))
+def test_disturbed_poses_are_mended_at_the_same_scale_and_in_the_same_world(orbit_folder, true_scan):
+    true = true_scan.poses[TRAINING + HELD_OUT]
+    scan = read_scan(disturb(orbit_folder))
     prepared = prepare_frames(scan, 240)
     poses = poses_of(prepared.frames.training + prepared.frames.held_out, prepared)
     assert trajectory_error(poses, true) < 0.0012
@@ -39,24 +42,24 @@ def test_disturbed_poses_are_mended_at_the_same_scale_and_in_the_same_world(circ
     )
 
 
-def test_flicker_in_exposure_and_white_balance_is_evened_out(circled):
-    true, random = [frame.color for frame in read_scan(circled)], np.random.default_rng(0)
+def test_flicker_in_exposure_and_white_balance_is_evened_out(orbit_folder, true_scan):
+    true, random = [frame.color for frame in true_scan], np.random.default_rng(0)
     gains = np.exp(random.uniform(-0.2, 0.1, (30, 1)) + random.uniform(-0.06, 0.06, (30, 3)))
     for index, gain in enumerate(gains):
         Image.fromarray((true[index] * gain).round().clip(0, 255).astype("u1")).save(
-            circled / f"frame-{index:06d}.color.png"
+            orbit_folder / f"frame-{index:06d}.color.png"
         )
-    frames = prepare_frames(read_scan(circled), 240).frames
+    frames = prepare_frames(read_scan(orbit_folder), 240).frames
     pairs = zip(frames.training + frames.held_out, TRAINING + HELD_OUT, strict=True)
     left = [view.color.mean(axis=(0, 1)) / true[index].mean(axis=(0, 1)) for view, index in pairs]
     assert np.log(left).std(axis=0).max() < 0.3 * np.log(gains).std(axis=0).min()
 
 
-def test_a_frame_that_fits_no_other_is_left_out(circled):
-    true, path = read_scan(circled).poses, circled / "frame-000009.pose.txt"
+def test_a_frame_that_fits_no_other_is_left_out(orbit_folder, true_scan):
+    true, path = true_scan.poses, orbit_folder / "frame-000009.pose.txt"
     np.savetxt(path, np.loadtxt(path) @ matrix((0.25, 0, 0.3), (0, 0.06, 0.1)))
-    save_depth(circled / "frame-000009.depth.png", np.full((180, 240), 400))
-    prepared = prepare_frames(read_scan(circled), 240)
+    save_depth(orbit_folder / "frame-000009.depth.png", np.full((180, 240), 400))
+    prepared = prepare_frames(read_scan(orbit_folder), 240)
     assert "Left out 1 of 26" in prepared.scan.warnings[0].text
     assert (
         trajectory_error(poses_of(prepared.frames.training, prepared), true[[k for k in TRAINING if k != 9]])
@@ -64,10 +67,10 @@ def test_a_frame_that_fits_no_other_is_left_out(circled):
     )
 
 
-def test_streamed_frames_are_refined_too(circled, monkeypatch):
+def test_streamed_frames_are_refined_too(orbit_folder, true_scan, monkeypatch):
     monkeypatch.setattr(keyframes, "MAX_COLOR_FRAMES", 16)
-    true = read_scan(circled).poses
-    prepared = prepare_frames(read_scan(disturb(circled)), 240)
+    true = true_scan.poses
+    prepared = prepare_frames(read_scan(disturb(orbit_folder)), 240)
     poses = poses_of([*prepared.frames.training, *prepared.streamed], prepared)
     nearest = np.linalg.norm(poses[:, None, :3, 3] - true[:, :3, 3], axis=2).argmin(axis=1)
     assert sorted(nearest) == TRAINING and trajectory_error(poses, true[nearest]) < 0.002

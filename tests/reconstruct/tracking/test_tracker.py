@@ -30,23 +30,26 @@ def spoil(folder, indices):
         writers.save_depth(folder / f"frame-{index:06d}.depth.png", np.full((180, 240), 150))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("passive", [(), (4, 12, 20, 28)])
-def test_an_orbit_is_tracked_closely(circled, passive):
-    scan, kept, error = track(circled, passive=passive)
+def test_an_orbit_is_tracked_closely(orbit_folder, passive):
+    scan, kept, error = track(orbit_folder, passive=passive)
     assert (len(kept), scan.warnings, scan.tracked) == (30, [], True)
     assert error < 0.0015
 
 
-def test_spoiled_frames_are_reported_and_the_track_goes_on(circled):
-    spoil(circled, [9, 10, 21])
-    scan, kept, error = track(circled)
+@pytest.mark.slow
+def test_spoiled_frames_are_reported_and_the_track_goes_on(orbit_folder):
+    spoil(orbit_folder, [9, 10, 21])
+    scan, kept, error = track(orbit_folder)
     assert set(range(30)) - set(kept) == {9, 10, 21} and "(9 to 10, 21)" in scan.warnings[0].text
     assert error < 0.0015
 
 
-def test_a_track_that_is_lost_for_long_is_joined_where_the_loop_closes(circled):
-    spoil(circled, range(10, 18))
-    _, kept, error = track(circled)
+@pytest.mark.slow
+def test_a_track_that_is_lost_for_long_is_joined_where_the_loop_closes(orbit_folder):
+    spoil(orbit_folder, range(10, 18))
+    _, kept, error = track(orbit_folder)
     assert set(range(30)) - set(kept) == set(range(10, 18))
     assert error < 0.0015
 
@@ -75,6 +78,7 @@ def test_closing_a_loop_spreads_the_drift_and_a_false_link_is_ignored():
     assert before > 0.04 and after < 0.006
 
 
+@pytest.mark.slow
 def test_the_real_box_is_tracked_within_15_mm_across_a_jump(real_data, tmp_path):
     files = sorted((real_data / "scans" / "box").rglob("*.*"))
     cut = [path.name.partition(".")[0] for path in files if "pose" in path.name][15:32]
@@ -84,16 +88,18 @@ def test_the_real_box_is_tracked_within_15_mm_across_a_jump(real_data, tmp_path)
     assert len(kept) == 33 and error < 0.015
 
 
-def test_frames_with_depth_alone_are_placed_by_what_stands_on_the_table(circled):
-    for number, path in enumerate(sorted(circled.glob("*.color.png"))):
+@pytest.mark.slow
+def test_frames_with_depth_alone_are_placed_by_what_stands_on_the_table(orbit_folder):
+    for number, path in enumerate(sorted(orbit_folder.glob("*.color.png"))):
         if number % 3:
             path.unlink()
-    _, kept, error = track(circled)
+    _, kept, error = track(orbit_folder)
     assert len(kept) == 30 and error < 0.002
 
 
-def test_a_wrong_focal_length_draws_a_warning(circled):
-    scan = track_scan(read_scan(circled, poses="track", intrinsics=(300, 300, 119.5, 89.5)), 0.5)
+@pytest.mark.slow
+def test_a_wrong_focal_length_draws_a_warning(orbit_folder):
+    scan = track_scan(read_scan(orbit_folder, poses="track", intrinsics=(300, 300, 119.5, 89.5)), 0.5)
     assert "shorter focal length" in scan.warnings[0].text
 
 
@@ -110,6 +116,7 @@ def scan_checkered_mat(folder, places):
     return write_scan(folder, things, poses)
 
 
+@pytest.mark.slow
 def test_a_sudden_move_over_a_checkered_mat_loses_the_track_and_does_not_slip(tmp_path):
     steady = 0.025 * np.arange(24)
     scan, kept, error = track(scan_checkered_mat(tmp_path / "scan", [*steady, *(0.665 + steady[:6])]), 0.46)

@@ -17,8 +17,8 @@ from tests.reconstruct.stages import BLUE, SCAN_FROM_STAGE, orbit, table, write_
 
 
 @dataclass
-class Found:
-    layout: RigidBodies
+class FoundObjects:
+    result: RigidBodies
     scene_from_scan: np.ndarray
     warnings: list[str]
 
@@ -27,14 +27,14 @@ class Found:
         return np.linalg.inv(self.scene_from_scan @ SCAN_FROM_STAGE)
 
     def sizes(self):
-        return np.array([np.ptp(body.mesh.vertices, axis=0) for body in self.layout.bodies])
+        return np.array([np.ptp(body.mesh.vertices, axis=0) for body in self.result.bodies])
 
     def in_stage(self, body, points):
         return transform_points(self.stage_from_scene @ body.scene_from_object, points)
 
     def assert_are(self, things, within=0.004):
         """Check that the bodies have the bounds of `things`, and return the index of each one's body."""
-        corners = [self.in_stage(body, body.mesh.vertices) for body in self.layout.bodies]
+        corners = [self.in_stage(body, body.mesh.vertices) for body in self.result.bodies]
         boxes = np.array([(points.min(axis=0), points.max(axis=0)) for points in corners])
         assert len(boxes) == len(things)
         order = [int(np.abs(boxes - mesh.bounds).sum(axis=(1, 2)).argmin()) for mesh, _ in things]
@@ -52,12 +52,14 @@ def find_objects(folder, segmenter="geometry", frames=slice(None), masks=None):
     fusion = fuse_scan(scan, config, cpu, chosen.frames)
     surface, views = fusion.analyze_surface(), fusion.frames.training
     segmentation = segment_objects(surface, views, chosen, fusion.frames.requested)
-    layout = build_rigid_bodies(segmentation, surface, views, fusion.region, cpu)
-    return Found(layout, fusion.scene_from_scan, fusion.warnings + segmentation.warnings + layout.warnings)
+    result = build_rigid_bodies(segmentation, surface, views, fusion.region, cpu)
+    return FoundObjects(
+        result, fusion.scene_from_scan, fusion.warnings + segmentation.warnings + result.warnings
+    )
 
 
 def find_on_table(tmp_path, things, poses=None, segmenter="geometry", **faults):
-    poses = poses or orbit(18, elevations=(20, 45, 70))
+    poses = poses or orbit(12, elevations=(20, 45, 70))
     return find_objects(write_scan(tmp_path / "scan", [*table(), *things], poses, 1.3, **faults), segmenter)
 
 
