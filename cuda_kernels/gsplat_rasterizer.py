@@ -19,7 +19,7 @@ from cuda_kernels.views import Rendering, Views
 try:
     import gsplat
 except ImportError as error:
-    # Unlike the `gsplat` extra, this one leaves the installed CUDA libraries as they are.
+    # Unlike the `gsplat` extra, the `export` extra leaves the installed CUDA libraries as they are.
     _ADVICE = f"gsplat is not installed. Run: {format_install_command('export')}"
     raise BackendUnavailableError(_ADVICE) from error
 

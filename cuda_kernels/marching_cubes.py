@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-CASE_WIDTH = 16  # As in csrc/common/meshing.h.
+CASE_WIDTH = 16  # The value must match csrc/common/meshing.h.
 
 
 def _list_faces() -> list[list[int]]:

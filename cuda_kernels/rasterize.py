@@ -21,7 +21,7 @@ class Gradients:
     """The backward pass's results for each Gaussian, summed over the views."""
 
     parameters: Gaussians
-    weights: Tensor  # (N,): the sum of its blending weights, which is 0 if it was not visible.
+    weights: Tensor  # (N,): the sum of each Gaussian's blending weights, or 0 if it was not visible.
     densification_scores: Tensor  # (N,): the sum of |dL / d log alpha|, high where detail is missing.
 
 

@@ -15,7 +15,7 @@ from cuda_kernels.backends.interface import MAX_ITEMS, KernelArgument, get_backe
 from cuda_kernels.marching_cubes import make_case_table
 from cuda_kernels.memory import guard_allocation
 
-# As in csrc/common/block_table.h.
+# These constants must match those in csrc/common/block_table.h.
 BLOCK_SIDE = 8
 BLOCK_VOXELS = BLOCK_SIDE**3
 KEY_BITS = 21
@@ -25,18 +25,18 @@ COUNTER_COUNT = 4
 
 KEY_STEPS = np.array([1, 1 << KEY_BITS, 1 << 2 * KEY_BITS])
 MAX_BLOCKS = MAX_ITEMS // BLOCK_VOXELS
-MIN_BUCKETS_PER_BLOCK = 4  # This keeps probe sequences short.
+MIN_BUCKETS_PER_BLOCK = 4  # A sparse hash table keeps probe sequences short.
 BUCKET_BYTES = 16
 MAX_QUEUED_SEARCHES = 16  # The host queues this many frames before it checks whether the table overflowed.
 
 
-# As in csrc/common/fusion.h.
+# These constants must match those in csrc/common/fusion.h.
 DISTANCE, CONFIDENCE, RED, GREEN, BLUE, COLOR_CONFIDENCE = range(6)
 PLANES = 6
 
 BLOCK_BYTES = 4 * PLANES * BLOCK_VOXELS
 MAX_TRUNCATION_VOXELS = 256  # The block search takes one step for every four voxels.
-MAX_CONCURRENT_BLOCKS = 2048  # A launch covers this many, a few times what the largest GPU runs at once.
+MAX_CONCURRENT_BLOCKS = 2048  # Blocks per launch, a few times what the largest GPU runs at once.
 MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 _CORNERS = np.array(list(product(range(2), repeat=3)))[:, ::-1]

@@ -100,7 +100,7 @@ class CameraImages:
 
 def check_body_indices(bodies: Tensor | None, count: int, body_count: int, device: torch.device) -> Tensor:
     """Validate the body indices of `count` Gaussians and return them as int32, or zeros for None."""
-    # On the CPU these use NumPy, which leaves PyTorch's threads asleep.
+    # On the CPU this function uses NumPy, which leaves PyTorch's threads asleep.
     if bodies is None:
         if device.type == "cpu":
             return torch.from_numpy(np.zeros(count, np.int32))

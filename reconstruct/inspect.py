@@ -55,10 +55,10 @@ class ScanSummary:
     median_depth_m: float
     depth_range_m: tuple[float, float]  # The 5th and 95th percentiles.
     depth_coverage: float
-    blur_px: float  # The median, at 640 pixels across.
+    blur_px: float  # The median blur, measured in images 640 pixels across.
     blurred_share: float
     poses: str  # "given", or "tracked" for a scan that has none.
-    # These are None where a trial on some of the frames could not track the camera.
+    # The next fields are None if a trial on some of the frames could not track the camera.
     camera_travel_m: float | None  # The diagonal of the box around the camera's path.
     depth_mismatch: float | None  # Between neighbouring frames, as a share of depth. None without overlap.
     unseen_sides: list[str] | None

@@ -164,7 +164,7 @@ def _choose_base(
     The main support is preferred to a higher surface, or to a stand beside the support.
     """
     model = world.robot.model
-    height = 0.0 - model.foot_height  # Not -0.0, which would be stored and shown.
+    height = 0.0 - model.foot_height  # Plain negation could give -0.0, which would be stored and shown.
     bases = []
     for distance, bearing in product(model.reach_scale * np.array(BASE_DISTANCES_M), BASE_BEARINGS_RAD):
         rotation = rotation_about_z(bearing)

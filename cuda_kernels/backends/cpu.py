@@ -26,7 +26,7 @@ SPAN_INTS = 4  # The size of `Spans` in csrc/cpu/lists.h.
 ENTRY_BYTES = 16  # An entry of a tile's list, with its mask.
 
 ALIGNMENT_BYTES = 64  # The widest SIMD vector, and a cache line.
-MAX_IDLE_BUFFERS = 8  # For each size.
+MAX_IDLE_BUFFERS = 8  # The most unused buffers that the pool keeps of each size.
 MAX_POOLED_BYTES = 1 << 27
 
 

@@ -17,7 +17,7 @@ from cuda_kernels.backends.interface import (
 )
 from cuda_kernels.memory import guard_allocation
 
-# As in csrc/cuda.
+# These constants must match those in csrc/cuda.
 THREADS_PER_BLOCK = 256
 WARP_SIZE = 32
 TILE_PX = 16
@@ -36,7 +36,7 @@ KERNEL_FILES = {
     for kernel in re.findall(r"^SB_KERNEL\S* (\w+)\(", path.read_text(), re.MULTILINE)
 }
 
-# Runs a named kernel on a number of blocks of THREADS threads. None stands for a null pointer.
+# Runs a named kernel on a number of blocks of THREADS_PER_BLOCK threads. None stands for a null pointer.
 Launcher = Callable[[str, int, Sequence[KernelArgument | None]], None]
 
 
@@ -54,7 +54,7 @@ class _StaticLayer(NamedTuple):
 
 
 class CudaBackend:
-    batch_splats = 1 << 26  # Their footprints take 3.2 GB.
+    batch_splats = 1 << 26  # The footprints of this many splats take 3.2 GB.
 
     def __init__(self, launch: Launcher) -> None:
         self.launcher = launch

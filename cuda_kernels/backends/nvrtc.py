@@ -58,7 +58,7 @@ def load_cubin(name: str, architecture: str) -> bytes:
                 return entry[:-DIGEST_BYTES]
             code = _compile_cubin(source, options)
             stored[key] = code + _digest(code)
-    except (OSError, RuntimeError) as error:  # The second is raised for a user without a home folder.
+    except (OSError, RuntimeError) as error:  # A user without a home folder gets a RuntimeError.
         logger.warning("Compiled kernels are not kept: %s. Set XDG_CACHE_HOME to a writable folder.", error)
     return code or _compile_cubin(source, options)
 

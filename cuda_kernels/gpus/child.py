@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 MAX_EXIT_SECONDS = 5.0  # A process that is stuck in the driver outlives SIGKILL.
-# These come from the user, a scheduler or the out-of-memory killer.
+# These signals come from the user, a scheduler or the out-of-memory killer.
 OUTSIDE_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 
 # The child imports the copy of this package that its parent has, even if that is not installed. Its alarm

@@ -93,7 +93,7 @@ def _lock_record(key: str, stack: ExitStack) -> TextIO | None:
         folder.mkdir(parents=True, exist_ok=True)
         record = stack.enter_context((folder / f"{key}.json").open("a+"))
         fcntl.flock(record, fcntl.LOCK_EX)
-    except (OSError, RuntimeError):  # The second is raised for a user without a home folder.
+    except (OSError, RuntimeError):  # A user without a home folder gets a RuntimeError.
         return None
     return record
 

@@ -8,7 +8,7 @@ from cuda_kernels.shadows import SHADOW_STRIDE_PX, Lighting, ShadowCaster, Shado
 from cuda_kernels.views import CameraImages, Views
 
 BOX_HALF_SIDE_M = 0.25
-BOX_HEIGHT_M = 0.35  # The height of its center.
+BOX_HEIGHT_M = 0.35  # The height of the box's center.
 CAMERA_HEIGHT_M = 1.0
 MAX_PENUMBRA_M = 0.03
 LIGHTING = Lighting((0, 0, 1), 0.02, lamp_share=(0.75, 0.5, 0.25), sky_share=(0, 0, 0))

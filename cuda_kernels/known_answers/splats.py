@@ -35,7 +35,7 @@ TILE_PX = 16
 # The stride is coprime to TILE_PX, so the lattice samples every tile and every position within a tile.
 STRIDE_PX = 5
 
-# As in csrc/common/splat.h.
+# These constants must match those in csrc/common/splat.h.
 DILATION_PX2 = 0.3
 MIN_ALPHA = 1 / 255
 MAX_ALPHA = 0.99

@@ -129,7 +129,7 @@ def _list_candidate_paths(relative: Path, urdf: Path) -> Iterator[Path]:
     for workspace in (*(folder for folder in ancestors if folder.name == "src"), *sourced):
         for pattern in WORKSPACE_PATTERNS:
             yield from (root / relative for root in sorted(workspace.glob(f"{pattern}/")))
-    for root in (*ancestors, *sourced):  # The package's folder may have another name, as a download's has.
+    for root in (*ancestors, *sourced):  # A downloaded package's folder may have another name.
         yield root.joinpath(*relative.parts[1:])
 
 

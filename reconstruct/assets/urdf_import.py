@@ -22,7 +22,7 @@ from reconstruct.scene.urdf import Urdf, add_inertial, parse_urdf, read_float_at
 logger = logging.getLogger(__name__)
 
 MIN_LINK_MASS_KG = 1e-6  # A link that is only a frame gets this mass. PyBullet would give it 1 kg.
-ROBOT_DENSITY_KG_M3 = 500.0  # This gives a mass to a robot's link that has none.
+ROBOT_DENSITY_KG_M3 = 500.0  # A robot link without a mass gets one from this density.
 MIN_NOTABLE_MASS_KG = 0.002  # A lighter link is only a frame, and its inertia is replaced without a warning.
 # No mass lies farther from the center of mass than the link's farthest corner. An inertia that needs it to
 # lie this many times as far is a placeholder. The margin allows for collision shapes that omit parts.
@@ -107,7 +107,7 @@ def _write_shapes(
 def _is_plausible_inertia(inertial: Inertial, pieces: list[Triangles]) -> bool:
     """Tell whether an inertia is physically possible for the link's mass and collision `pieces`."""
     smallest, middle, largest = np.linalg.eigvalsh(inertial.inertia)
-    if inertial.mass <= 0 or smallest <= 0 or largest > smallest + middle:  # PyBullet would set it to zero.
+    if inertial.mass <= 0 or smallest <= 0 or largest > smallest + middle:  # PyBullet would zero it.
         return False
     radii = [np.linalg.norm(piece.vertices - inertial.center_of_mass, axis=1).max() for piece in pieces]
     rms_radius = np.sqrt((smallest + middle + largest) / (2 * inertial.mass))
@@ -166,7 +166,7 @@ def scale_urdf(tree: Urdf, scale: float) -> Urdf:
             multiply(element, attribute, scale)
     slides = {name for name, joint in tree.joints.items() if joint.kind == "prismatic"}
     for element in document.iterfind("joint"):
-        if (mimic := element.find("mimic")) is not None:  # Its multiplier may be in meters per radian.
+        if (mimic := element.find("mimic")) is not None:  # The multiplier may be in meters per radian.
             power = (element.get("name") in slides) - (mimic.get("joint") in slides)
             multiply(mimic, "multiplier", scale**power, "1")
     return parse_urdf(document, tree.path)

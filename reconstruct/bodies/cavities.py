@@ -19,7 +19,7 @@ MIN_FLOOR_TOLERANCES = 0.5  # A smaller step in the median height is noise.
 # Shade changes brightness far more than chromaticity, so brightness counts only at a large ratio.
 MAX_SAME_CHROMATICITY_DISTANCE = 0.05
 MAX_SAME_BRIGHTNESS_RATIO = 2.0
-BLACK_LEVEL = 0.05  # It is added to colors, so that noise does not decide the chromaticity of a dark one.
+BLACK_LEVEL = 0.05  # Added to colors, so that noise does not decide the chromaticity of a dark color.
 
 MIN_ENCLOSING_SIDES = 4  # Walls lie in this many of the six axis directions: a ring has 4, a cup 5.
 # Shares of the envelope's volume. A cavity with walls all around it may be small, as where only the top of a
@@ -67,7 +67,7 @@ def hollow_container(
     field = np.where(near, np.maximum(field, emptiness), field)
     floored = _add_floor(field, envelope, grid, min_wall, base)
     columns, heights = grid.positions[:, :, 0, :2], grid.positions[0, 0, :, 2] - base
-    # Where the floor was hidden, the cavity has left one that is as thick as the walls.
+    # Where the floor was hidden, the cavity has left a floor that is as thick as the walls.
     distances = _find_opening(field, heights, wall + grid.voxel, grid.voxel)
     if distances is None:  # A low object has no walls above that thickness.
         distances = _find_opening(field, heights, min_wall, grid.voxel)

@@ -14,7 +14,7 @@ from reconstruct.scans.views import get_view_color
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody
 
-OCCLUSION_MARGIN_M = 0.02  # A measured surface this far in front of such an object hides it.
+OCCLUSION_MARGIN_M = 0.02  # A measured surface this far in front of an object hides the object.
 VERTICES_ALONG = 30
 
 

@@ -44,7 +44,7 @@ class Shape:
     grid: VoxelGrid
     field: np.ndarray  # The signed distance in meters, negative inside.
     is_container: bool = False
-    has_assumed_floor: bool = False  # Whether it may be an open ring instead.
+    has_assumed_floor: bool = False  # Whether the floor is a guess, so the object may be an open ring.
 
 
 @dataclass(frozen=True)

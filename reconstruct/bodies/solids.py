@@ -41,9 +41,9 @@ class Solid:
     voxel: float
     floor: float | None  # The height of the fixed surface that it stands on, or None if it is on objects.
     is_container: bool = False
-    # The center of the contacts that carry it, in the scene frame.
+    # The center of the contacts that carry the object, in the scene frame.
     balance_point: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(3))
-    has_assumed_floor: bool = False  # Whether it may be an open ring instead of a container.
+    has_assumed_floor: bool = False  # Whether the floor is a guess, so the object may be an open ring.
 
     def to_scene_mesh(self) -> Triangles:
         return self.mesh.transform(self.scene_from_object)

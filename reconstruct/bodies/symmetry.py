@@ -18,7 +18,7 @@ MAX_TANGENTIAL_NORMAL = 0.4
 MIN_SYMMETRIC_SHARE = 0.75  # The rest may be a handle or a spout.
 MAX_RING_RULED_OUT = 0.2  # A point is symmetric if at most this share of its circle was seen to be empty.
 MIN_TILT_GAIN = 0.1
-MIN_UPRIGHT_SHARE = 0.9  # An upright axis that explains this much is taken without trying others.
+MIN_UPRIGHT_SHARE = 0.9  # If an upright axis scores this high, no other axis is tried.
 TEST_ANGLES, SWEEP_ANGLES = 12, 48
 ARC_BINS, MIN_ARC_SHARE = 24, 0.3
 MAX_RECTANGLE_FILL = 0.87  # A circle fills 0.79 of its enclosing square.
@@ -78,7 +78,7 @@ def fit_revolution(
         return None
     section = points @ look_at((0, 0, 0), axis.direction)[:3, :2]
     if convex_hull_2d(section).volume > MAX_RECTANGLE_FILL * enclosing_rectangle(section)[1].prod():
-        return None  # Most of a square's top is symmetric too.
+        return None  # The section is a rectangle. Most of a square's top would pass as symmetric.
     return Revolution(axis, _find_symmetric(axis, points, normals, evidence))
 
 

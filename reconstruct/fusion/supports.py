@@ -58,7 +58,7 @@ MIN_SHELF_SIDE_M = 0.1
 MIN_SHELF_FILL = 0.6  # The share of its enclosing rectangle that was seen.
 MIN_LEVEL_NORMAL_Z = np.cos(np.radians(15))
 MIN_SHELF_CLEARANCES = 3.0  # A lower surface is a part of the main support that the sensor bent.
-MAX_SHELF_RANGE = 2.0  # From the origin, in camera distances.
+MAX_SHELF_RANGE = 2.0  # A shelf's greatest distance from the origin, in camera distances.
 
 
 def find_supports(

@@ -53,7 +53,7 @@ class Resolution:
 @dataclass(frozen=True)
 class FusedSurface:
     fine: Surface
-    coarse: Surface  # It exists only where there is no fine surface.
+    coarse: Surface  # The coarse surface exists only where there is no fine one.
     resolution: Resolution
 
     def transform(self, new_from_old: np.ndarray) -> "FusedSurface":

@@ -33,14 +33,14 @@ MAX_FOCUS_RADIUS = 0.65  # Half of the points lie this near the origin, unless t
 MIN_TABLE_HEIGHT_M = 0.35
 
 # These are shares of the points in the region of interest.
-MIN_LOAD_SHARE = 0.03  # This is more than a knob on a lid takes.
+MIN_LOAD_SHARE = 0.03  # The least share for objects on a plane. A knob on a lid has less.
 MIN_TABLE_LOAD_SHARE = 0.002
 MIN_SUPPORT_SHARE = 0.03
 
 
 @dataclass(frozen=True)
 class Plane:
-    normal: np.ndarray  # It points toward the cameras that saw the plane.
+    normal: np.ndarray  # The normal points toward the cameras that saw the plane.
     offset: float
     inliers: np.ndarray  # A mask over the points of the region of interest.
     share: float  # The inliers' share of those points.

@@ -20,7 +20,7 @@ from reconstruct.scene.urdf import Urdf, read_urdf
 # With PyBullet's own margin of 1 mm, objects hover that far above their support.
 COLLISION_MARGIN_M = 1e-4
 
-WORKSPACE_MARGINS_M = np.array([(0.2, 0.2, 0.01), (0.2, 0.2, 0.4)])  # Added to its low and high corners.
+WORKSPACE_MARGINS_M = np.array([(0.2, 0.2, 0.01), (0.2, 0.2, 0.4)])  # At the low and the high corner.
 MAX_MESH_FACES = 40_000  # PyBullet takes no more than about 131,000 vertices as arrays.
 
 

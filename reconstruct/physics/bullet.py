@@ -40,7 +40,7 @@ class Contact(NamedTuple):
     other_link: int
     position: Vector
     other_position: Vector
-    normal: Vector  # It points from the other body to the first.
+    normal: Vector  # The normal points from the other body to the first.
     distance: float
     force: float  # The normal force in the last step, in newtons.
 

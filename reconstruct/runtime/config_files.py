@@ -31,7 +31,7 @@ def read_toml_table(path: Path) -> dict[str, Any]:
     """Parse a TOML file into a dict."""
     text = read_text(path, MAX_TOML_BYTES)
     try:
-        if LONG_KEY.search(STRING_OR_COMMENT.sub("_", text)):  # tomllib takes quadratic time on these.
+        if LONG_KEY.search(STRING_OR_COMMENT.sub("_", text)):  # Long keys take tomllib quadratic time.
             raise _nesting_error(path)
         table = tomllib.loads(text)
     except RecursionError:
@@ -88,7 +88,7 @@ def validate_table(table: Mapping[str, Any], model: type[Config], source: object
 
 def resolve_config_path(file: Path, name: str) -> Path:
     """Resolve a path that is written in the configuration `file`, relative to that file's folder."""
-    return file.parent / expanduser(name.replace("\\", "/"))  # noqa: PTH111  # It never raises.
+    return file.parent / expanduser(name.replace("\\", "/"))  # noqa: PTH111  # pathlib's may raise.
 
 
 def _find_key_location(model: type[ConfigModel], key: str) -> str | None:

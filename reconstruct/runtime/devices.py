@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 DEVICES = ("auto", "cpu", "cuda")
-DEVICE_VARIABLE = "SIMBRIDGE_DEVICE"  # It overrides "auto", and worker processes inherit it.
+DEVICE_VARIABLE = "SIMBRIDGE_DEVICE"  # The variable overrides "auto", and worker processes inherit it.
 NO_GPU_MESSAGE = "No NVIDIA GPU is visible to PyTorch."
 
 logger = logging.getLogger(__name__)

@@ -32,7 +32,7 @@ class StageCache:
 
     folder: Path | None = None
     key: str = ""
-    _suffix: str = field(default="", init=False)  # It marks the results that follow a provisional one.
+    _suffix: str = field(default="", init=False)  # Marks the results that follow a provisional result.
 
     def run(self, name: str, work: Callable[..., Result], *arguments: Any) -> Result:
         """Return a stage's cached result, or else call `work` and cache what it returns.

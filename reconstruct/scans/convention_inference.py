@@ -130,7 +130,7 @@ def _estimate_image_scale(optics: CameraOptics) -> float:
     if measure_center_offset(optics.intrinsics(), optics.size) < MIN_SUSPECT_OFFSET:
         return 1.0
     ratio = float(np.mean(np.divide(optics.size, 2) / (optics.intrinsics()[:2, 2] + 0.5)))
-    return max(round(ratio * 12), 1) / 12  # Halves, thirds and quarters.
+    return max(round(ratio * 12), 1) / 12  # Twelfths include halves, thirds and quarters.
 
 
 def _check_principal_point(scan: Scan, default: ScanConvention) -> tuple[ScanConvention, list[BuildWarning]]:

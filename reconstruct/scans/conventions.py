@@ -52,7 +52,7 @@ class ScanConvention:
     # The remaining fields are facts about the format, and are never varied.
     is_hand_eye_guessed: bool = False  # The stored poses may be the camera's own after all.
     is_depth_unit_stated: bool = False
-    has_arbitrary_scale: bool = False  # Its poses often come from structure from motion.
+    has_arbitrary_scale: bool = False  # Whether the format's poses often come from structure from motion.
 
     def world_from_cameras(self, stored: np.ndarray) -> np.ndarray:
         """Convert (N, 4, 4) stored poses to `world_from_camera` in meters and OpenCV axes."""

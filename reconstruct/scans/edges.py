@@ -7,11 +7,11 @@ import numpy as np
 
 from reconstruct.scans.pyramid import BLACK_LEVEL
 
-MIN_DEPTH_STEP = 0.02  # As a share of depth.
+MIN_DEPTH_STEP = 0.02  # The smallest step that makes an edge, as a share of depth.
 MIN_STEP_SLOPE = 8.0  # In pixel widths. A smaller step may be a surface that is seen at a grazing angle.
-MAX_HOLE_WIDTH = 0.07  # As a share of the image's longest side. A projector's shadow is narrower.
+MAX_HOLE_WIDTH = 0.07  # The widest hole in an edge, as a share of the image's longest side.
 MAX_CONTOUR_POINTS = 1200
-MIN_CONTOUR_LENGTH = 0.025  # As a share of the image's longest side. Shorter contours are speckle.
+MIN_CONTOUR_LENGTH = 0.025  # Contours shorter than this share of the image's longest side are speckle.
 MIN_CONTRAST = 0.012  # The gradient of log brightness, per pixel, at which a lone edge counts half.
 CONTRAST_WINDOW_PX = 21
 

@@ -214,7 +214,7 @@ def _parse_ros_stamps(names: list[str]) -> list[float] | None:
     if matches is None or max(len(match[2]) for match in matches) < 9:
         return None
     if any(re.search(r"\.0\d{0,7}$", match[0]) and int(match[2]) for match in matches):
-        return None  # Only a decimal is both short of nine digits and starts with a zero.
+        return None  # A fraction with a leading zero and under nine digits is a decimal, not nanoseconds.
     return [int(match[1]) + int(match[2]) / 1e9 for match in matches]
 
 

@@ -21,11 +21,11 @@ Size = tuple[int, int]  # width, height
 # Patterns of file suffixes.
 COLOR_TYPES = r"\.(?:png|jpe?g|tiff?|bmp|ppm|webp)"
 DEPTH_TYPES = r"\.(?:png|tiff?|pgm|exr|np[yz])"
-DEPTH_ARRAY = r"depths?(_?(image|img|map|frame|raw|m|mm))?"  # Its key in an `.npz` file.
+DEPTH_ARRAY = r"depths?(_?(image|img|map|frame|raw|m|mm))?"  # The depth's key in an `.npz` file.
 
 # Kinect recordings mark a pixel without depth by the largest 16-bit value.
 SATURATED_DEPTH = 65535
-MAX_STORED_DEPTH = 1e9  # Some sensors mark such a pixel with the largest float.
+MAX_STORED_DEPTH = 1e9  # Some sensors mark a pixel without depth by the largest float.
 MAX_ARKIT_CONFIDENCE = 2.0
 
 DAMAGED = "is cut short, damaged or not an image"

@@ -32,7 +32,7 @@ SIFT_SIDE_PX, DEPTH_SIDE_PX = 400, 64
 MAX_FEATURES, MIN_SIFT_CONTRAST = 500, 0.015
 MAX_MATCH_ERROR_PX = 1.5
 MIN_MATCHES = 20
-MIN_FEATURE_SPREAD = 0.1  # As a share of depth. Across a smaller patch, depth noise looks like distortion.
+MIN_FEATURE_SPREAD = 0.1  # In a patch smaller than this share of depth, noise looks like distortion.
 # The median error of the rigid fit, as a share of the points' spread, that scores 0.5. Correct pairs from a
 # phone have 0.005 to 0.016.
 STRAIN_TOLERANCE = 0.03

@@ -18,8 +18,8 @@ MIN_EDGE_DEPTH_STEP = 0.025  # The relative difference from the local mean depth
 NORMAL_BINS = 4  # Normals are binned in a square grid with twice this many cells per side.
 
 # A point whose error equals the tolerance counts half.
-DEPTH_TOLERANCE = 0.02  # As a share of depth.
-SHADE_TOLERANCE = 0.15  # In the logarithm of brightness.
+DEPTH_TOLERANCE = 0.02  # The depth error, as a share of depth.
+SHADE_TOLERANCE = 0.15  # The error in log brightness.
 MAX_EXPOSURE_STEP = 0.7
 OCCLUDED_TOLERANCES = 2.0  # A point this many tolerances behind the target's surface is occluded.
 PRIOR_POINTS = 10
@@ -28,7 +28,7 @@ FULL_OVERLAP = 0.3  # Below this overlap, a score is reduced in proportion.
 SURFACE_TOLERANCE = 0.005  # The distance from a surface, as a share of depth, that counts half.
 OCCLUDED_DEPTH_SHARE = 0.1  # A point this share of the depth behind a surface is hidden by it.
 MIN_SHARED_POINTS = 100
-RIG_DEPTH_TOLERANCE = 0.04  # As a share of depth. It allows for two cameras' biases.
+RIG_DEPTH_TOLERANCE = 0.04  # The depth error, as a share of depth, allowed for two cameras' biases.
 MIN_VISIBLE_OVERLAP = 0.1  # With a smaller share of the points in both views, a score is cut in proportion.
 
 
@@ -127,9 +127,9 @@ class Agreement(NamedTuple):
 
     overlap: np.ndarray  # The share of all points that project onto known depth.
     in_depth: np.ndarray
-    in_both: np.ndarray  # They agree in depth, and also in brightness where both frames have color.
-    off_plane: np.ndarray  # They agree in depth, counting only points off the dominant plane.
-    in_free_space: np.ndarray  # They lie in space that the target saw to be empty.
+    in_both: np.ndarray  # The share that agrees in depth, and in brightness where both frames have color.
+    off_plane: np.ndarray  # The share that agrees in depth, counting only points off the dominant plane.
+    in_free_space: np.ndarray  # The share that lies in space that the target saw to be empty.
 
     @property
     def score(self) -> np.ndarray:

@@ -35,7 +35,7 @@ class BuildInputs:
         digests = {"version": version("simbridge"), "name": hash_value(get_scan_name(scan))}
         for name, value in settings.items():
             is_path = name in FILE_SETTINGS and isinstance(value, str | PathLike)
-            if is_path and isfile(path := Path(value).expanduser()):  # noqa: PTH113  # It never raises.
+            if is_path and isfile(path := Path(value).expanduser()):  # noqa: PTH113  # pathlib's may raise.
                 files[name] = path
             elif name == "masks" and value is not None:
                 folder = Path(value).expanduser()

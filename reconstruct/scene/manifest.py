@@ -77,14 +77,14 @@ class UnseenSurface(Record):
     """The fraction of an object's surface, excluding its underside, that no frame measured."""
 
     share: float
-    side: str | None = None  # The side of the object that has most of it.
+    side: str | None = None  # The side of the object with the most unseen surface.
 
 
 class Part(Record):
     """A link of an articulated object, other than its base."""
 
     link: str
-    object_from_part: Transform  # This holds at the stored joint positions.
+    object_from_part: Transform  # The part's pose at the stored joint positions.
     splats: RelativePath
 
 
@@ -218,7 +218,7 @@ class Quality(Record):
     psnr_db: float | None = None
     aligned_psnr_db: float | None = None  # With each frame's pose and exposure fitted to the splats.
     median_depth_error_m: float | None = None
-    workspace_psnr_db: float | None = None  # Aligned in the same way, over the workspace's pixels only.
+    workspace_psnr_db: float | None = None  # The aligned PSNR over the workspace's pixels only.
     workspace_depth_error_m: float | None = None
     splat_count: int = 0
     warning_records: list[BuildWarning] = Field(default=[], exclude_if=lambda records: not records)
@@ -260,7 +260,7 @@ class Provenance(Record):
     hold_out: bool
     voxel_size_m: float
     rasterizer: str = "simbridge"
-    poses: str = "given"  # It is "given" or "tracked".
+    poses: str = "given"  # Either "given" or "tracked".
     splats: str | None = None  # The name of the splat file, if the splats were imported.
     segmenter: Literal["sam2", "masks", "geometry"] = "geometry"  # What segmented the objects.
     color_registration: ColorRegistration | None = None  # None if the stated calibration was kept.

@@ -11,7 +11,7 @@ MAX_CUT_VOLUME_RATIO = 0.72  # A cut must reduce hull volume to this ratio. An a
 CUT_FRACTIONS = (0.25, 0.5, 0.75)
 HULL_TOLERANCE = 0.01  # A caster may exceed the convex hull by this fraction of its radius.
 MAX_SAMPLED_POINTS = 1500
-MARGIN_M = 1e-4  # This gives a flat shape some volume.
+MARGIN_M = 1e-4  # The margin gives a flat shape some volume.
 
 
 def make_lighting(light: Light) -> Lighting:

@@ -19,7 +19,7 @@ MIN_SEPARATE_SIZE_M = 0.035  # Smaller parts side by side may be a tool's head a
 MAX_SEAM_GAP_TOLERANCES, SEAM_DEPTH_TOLERANCES = 9.0, 8.0
 MIN_FACE_SHARE, MIN_FLAT_SHARE = 0.1, 0.72  # The least area of one flat face, and of all flat faces.
 LIGHTNESS_WEIGHT = 0.4  # A shadow changes mostly lightness.
-MIN_COLOR_DIFFERENCE = 13.0  # In CIELAB.
+MIN_COLOR_DIFFERENCE = 13.0  # The CIELAB distance above which two colors count as different.
 
 
 def find_convex_patches(surface: SceneSurface, basins: list[np.ndarray]) -> np.ndarray:

@@ -36,18 +36,18 @@ from reconstruct.segmentation.silhouettes import (
 
 FRAME_HALF_WIDTH = 0.49  # A point is in view within this share of the image's size from its middle.
 MAX_CUT_OFF_SHARE = 0.005
-MIN_PERIPHERY_RANGE = 0.5  # In camera distances from the origin. Farther out may be a robot or furniture.
+MIN_PERIPHERY_RANGE = 0.5  # Beyond this many camera distances from the origin may be a robot or furniture.
 MIN_FRAMED_SHARE = 0.4  # This share of the frames that show a peripheral cluster must show all of it.
 MAX_SEEN_THROUGH_SHARE = 0.5
 MAX_HIDDEN_SUPPORT = 0.5  # How far the support is assumed to continue behind clutter, in camera distances.
 MIN_MASKED_SHARE = 0.4  # Masks confirm an object in this share of the keyframes that show it.
-MIN_OVERALL_SHARE = 0.3  # They must also do so in this share of all keyframes.
+MIN_OVERALL_SHARE = 0.3  # Masks must also confirm the object in this share of all keyframes.
 MIN_DISTINCT_SHARE = 0.5  # An object that touches fixed geometry must be masked in this share of keyframes.
 MIN_WIDTH_TOLERANCES = 3.0  # Without masks, a narrower footprint is a piece of a wall or of a cable.
 MIN_LEDGE_NORMAL_Z = 0.7
 MAX_LEDGE_GAP_VOXELS = 6.0
 MIN_LEDGE_SHARE = 0.4  # The share of an object's foot that must have the ledge beside it.
-MAX_ATTACHED_LENGTH = 0.5  # Relative to the side of a square with the cluster's area.
+MAX_ATTACHED_LENGTH = 0.5  # The longest contact with fixed geometry, over the root of the cluster's area.
 
 MAX_OBJECTS = 48
 SMOOTHING_NEIGHBORS = 16
@@ -55,7 +55,7 @@ MIN_LEDGE_CLEARANCES = 2.0  # A lower ledge is a part of the main support that t
 MIN_MEASURED_EXTENT = 0.75  # Depth gives an object's shape if it spans this share of the visual hull.
 # A poorly posed frame raises the support where it alone saw it, by up to this many times the frames' scatter.
 MAX_BULGE_SCATTERS = 5.0
-MAX_BULGE_HEIGHT = 0.15  # As a share of the object's height.
+MAX_BULGE_HEIGHT = 0.15  # The highest such bulge, as a share of the object's height.
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ MIN_FACING_SHARE = 0.3  # The share of each of two groups of walls that must fac
 MIN_SHEET_SHARE = 0.7
 MIN_JOINED_SPAN, MIN_HINGE_SPAN = 0.7, 0.85
 MAX_WALL_GAP_M = 0.07
-MAX_WALL_GAP, MIN_WALL_LENGTH = 0.45, 0.6  # Relative to the width of the container.
-MAX_WALL_THICKNESS = 0.05  # Relative to the width of the container.
+MAX_WALL_GAP, MIN_WALL_LENGTH = 0.45, 0.6  # Both are shares of the container's width.
+MAX_WALL_THICKNESS = 0.05  # The thickest wall, as a share of the container's width.
 
 MAX_PLANAR_GAP_M, MAX_CURVED_GAP_M = 0.15, 0.06
 MIN_GAP_VOXELS = 2.5  # Faces that are nearer touch, and the masks have already judged them.
@@ -42,11 +42,11 @@ MIN_WIDTH_VOXELS = 3.0
 MAX_FRAGMENT_GAP = 0.04  # A loose fragment joins an object that is this near, in camera distances.
 PROBE_VOXELS = (3.0, 5.0, 8.0)  # How far beneath a cluster free space is looked for.
 MIN_ENCLOSED_SHARE = 0.5  # The share of a flat cluster's border that one neighbor must hold.
-MAX_CAP_WIDTH = 0.8  # Relative to the host's width.
+MAX_CAP_WIDTH = 0.8  # The widest cap, as a share of the host's width.
 MIN_FOOT_SHARE = 0.06
-MIN_SEAM_LENGTH = 0.4  # Relative to the side of a square with the cluster's area.
+MIN_SEAM_LENGTH = 0.4  # The shortest seam, divided by the square root of the cluster's area.
 MIN_TOP_SEAM_LENGTH = 1.5
-MAX_APPENDAGE_SHARE = 0.35  # Relative to the host's surface.
+MAX_APPENDAGE_SHARE = 0.35  # The largest appendage, as a share of the host's surface.
 MAX_CREASED_SHARE = 0.3
 MIN_JOINT_SHARE = 0.2
 MIN_CONVEX_SHARE = 0.6
@@ -177,7 +177,7 @@ def _meet_at_convex_edge(clusters: Clusters, label: int, host: int) -> bool:
     """Return whether a flat cluster joins another along a convex edge, as two faces of one box do."""
     surface, seam = clusters.surface, clusters.find_seam(label, host)
     part = clusters.members[label]
-    if np.linalg.norm(surface.normals[part].mean(axis=0)) < MIN_FLATNESS:  # It is more than one face.
+    if np.linalg.norm(surface.normals[part].mean(axis=0)) < MIN_FLATNESS:  # The part is not one face.
         return False
     # Depth often bridges the gap between two level tops, so these need a long seam.
     is_top = surface.normals[part, 2].mean() > 0.5
@@ -290,7 +290,7 @@ def _is_wall_of(clusters: Clusters, label: int, host: int) -> bool:
     if host_on_outline.mean() > MIN_SHEET_SHARE and min(map(np.mean, faces_inward)) > MIN_FACING_SHARE:
         return True  # Two groups of walls face each other across one cavity.
     gaps = KDTree(container[:, :2]).query(points[:, :2])[0]
-    if gaps.max() < 4 * surface.voxel:  # It is the other side of one of the container's walls.
+    if gaps.max() < 4 * surface.voxel:  # The cluster is the other side of a wall of the container.
         return True
     is_inner_wall = find_inward_points(points, surface.normals[sides[0]]).mean() > MIN_SHEET_SHARE
     if not is_inner_wall and not is_concave(surface, clusters.members[host]):

@@ -21,7 +21,7 @@ WEIGHTS_VARIABLE = "SIMBRIDGE_SAM_WEIGHTS"
 INPUT_SIDE_PIXELS = 512
 IMAGENET_MEAN, IMAGENET_STD = np.array([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)], np.float32)
 PROMPTS_PER_BATCH = 8
-STABILITY_MARGIN = 1.0  # In logits.
+STABILITY_MARGIN = 1.0  # Stability compares the masks at logit thresholds of plus and minus this value.
 
 
 class WeightsUnavailableError(RuntimeError):

@@ -40,8 +40,8 @@ MAX_OVERHANG = 0.1  # How far beyond the support a prompted patch may lie, in ca
 POINTS_PER_PATCH = 4
 MIN_REGION_PIXELS = 60
 MIN_POINT_SPACING_VOXELS = 8
-MIN_ANOMALY_CONTRAST = 14  # In levels out of 255.
-CROP_MARGIN = 0.15  # As a share of the longer side of the prompted region.
+MIN_ANOMALY_CONTRAST = 14  # The least contrast of an anomaly on the support, in levels out of 255.
+CROP_MARGIN = 0.15  # The margin around the prompted region, as a share of its longer side.
 MIN_CROP_PIXELS = 240
 
 Crop = tuple[slice, slice]

@@ -20,7 +20,7 @@ from reconstruct.segmentation.keyframes import Keyframe
 from reconstruct.segmentation.lifting import MaskVotes
 from reconstruct.segmentation.sam_masks import MaskedKeyframe
 
-CROP_MARGIN = 0.6  # As a share of the mask's longer side.
+CROP_MARGIN = 0.6  # The margin around a mask, as a share of its longer side.
 MIN_COVERAGE = 0.85  # A mask that covers less of the object's visible surface is only a part of it.
 MAX_BLEEDING_VOXELS = 2.0
 OCCLUSION_SLACK_M = 0.02  # Another object that lies this little behind a point may still hide it.
@@ -28,15 +28,15 @@ NO_OCCLUDER_DEPTH_M = 1e3
 
 MAX_MASKS_PER_VIEW = 12
 MIN_PARALLAX_RAD = np.radians(12)
-MAX_CENTER_ERROR = 0.25  # Relative to the mask's size, which is the square root of its area.
+MAX_CENTER_ERROR = 0.25  # How far a ray may miss the center, over the square root of the mask's area.
 MAX_SIZE_RATIO = 1.35
 MIN_VIEW_SHARE = 0.4
 MIN_CENTER_HEIGHT_M = 0.008
 HULL_GRID_CELLS = 40
 MIN_VOTE_SHARE = 0.75
-MIN_IOU = 0.65  # Between the masks and the projected visual hull.
-MIN_IOU_GAIN = 0.15  # Over a flat mark on the support.
-MAX_ENCLOSED_SHARE = 0.6  # The support that shows through a ring has parallax too.
+MIN_IOU = 0.65  # The least IoU between the masks and the projected visual hull.
+MIN_IOU_GAIN = 0.15  # The visual hull's IoU must exceed that of a flat mark on the support by this much.
+MAX_ENCLOSED_SHARE = 0.6  # A more enclosed mask may be the support seen through a ring, which has parallax.
 MAX_REJECTED_HYPOTHESES = 24
 
 

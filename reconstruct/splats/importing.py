@@ -175,7 +175,7 @@ class _ImageAligner:
             camera = view.world_from_camera
             motion = np.linalg.solve(camera, change @ camera)
             local = build_normal_equations(rendered[level], photo[level], motion, NOISE_MULTIPLIERS[level])
-            jacobian = np.eye(7)  # It maps the scene's twist and scale to the camera's.
+            jacobian = np.eye(7)  # Maps the scene's twist and scale to the camera's.
             jacobian[:6, :6] = compute_adjoint(np.linalg.inv(camera))
             jacobian[:3, 6] = camera[:3, 3] @ camera[:3, :3]
             hessian, gradient = hessian + jacobian.T @ local[0] @ jacobian, gradient + jacobian.T @ local[1]

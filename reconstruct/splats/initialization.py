@@ -37,7 +37,7 @@ COST_WINDOW_CELLS = 7  # Matching costs are averaged over a window this wide.
 MAX_COLOR_COST = 0.2
 UNSEEN_COST = 0.08  # The point is hidden or out of view in the other photo.
 FLOATING_COST = 0.4  # The other photo saw a surface behind the point.
-DEPTH_PRIOR_COST = 0.02  # This is added for each factor of e away from the nearest known depth.
+DEPTH_PRIOR_COST = 0.02  # The cost for each factor of e away from the nearest known depth.
 
 
 def seed_surface(

@@ -40,8 +40,8 @@ def measure_quality(
 ) -> Quality:
     """Return the splats' mean PSNR and median depth error on the held-out views `references`.
 
-    Views are rendered from their given poses. The aligned and the workspace PSNR may also use a refined pose
-    and exposure. Where the splats leave a hole, the depth error is the whole depth.
+    Views are rendered from their given poses. `aligned_psnr_db` and `workspace_psnr_db` use a refined pose
+    and exposure where that scores better. Where the splats leave a hole, the depth error is the whole depth.
     """
     if not references:
         return Quality()

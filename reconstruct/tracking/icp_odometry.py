@@ -24,7 +24,7 @@ MAX_MATCH_DISTANCE_PX = 8.0  # Measured along the ray in pixel widths, but never
 MIN_CORRESPONDENCES = 30
 
 DEPTH_NOISE = 0.001  # The smallest assumed standard deviation of a depth residual, relative to depth.
-SHADE_NOISE = 0.01  # The same for a residual in log brightness.
+SHADE_NOISE = 0.01  # The smallest assumed standard deviation of a residual in log brightness.
 # Coarse levels assume more noise. A table aligns at once, and objects on it must not then count as outliers.
 NOISE_MULTIPLIERS = (1.0, 4.0, 12.0)
 ROBUST_SCALE = 2.0  # The scale of the Cauchy loss, in standard deviations.

@@ -32,7 +32,7 @@ PRIOR_SIGMAS = np.array([0.005, 0.005, 0.005, 0.005, 0.005, 0.005, 0.015, 0.005]
 GAUGE_TOLERANCE = 1e-6
 # The scale of the Cauchy loss in each iteration, as a fraction of depth.
 ROBUST_SCALES = (0.03, 0.03, 0.02, 0.01, 0.01, 0.005, 0.005, 0.003, 0.003, 0.003)
-MAX_MATCH_DISTANCE = 4.0  # It is measured along the ray, in multiples of that scale.
+MAX_MATCH_DISTANCE = 4.0  # The largest gap along the ray between matched points, in Cauchy scales.
 MIN_NORMAL_COSINE = 0.8  # Below this, two cameras see different sides of an object.
 INDEPENDENT_POINTS = 300  # Neighboring points share their errors, so a view counts as this many.
 MAX_DISAGREEMENT_RATIO = 0.9  # The adjustment is made only if it lowers the disagreement to this share.

@@ -15,7 +15,7 @@ MAX_RELIEF_SHARE = 0.05  # With more points off the dominant plane, geometry alo
 GRID_SIDE = 128
 MIN_CORRELATION = 0.8
 MIN_OVERLAP = 0.3
-MIN_CONTRAST = 0.03  # The standard deviation of the logarithm of brightness.
+MIN_CONTRAST = 0.03  # The least standard deviation of log brightness that can show a pattern.
 
 
 @lru_cache(maxsize=1)  # The tracker and relocalization both ask about the same frame.

@@ -23,12 +23,12 @@ from reconstruct.tracking.twists import view_distances
 # A frame becomes a keyframe when the nearest one is farther than this, or overlaps it too little.
 KEYFRAME_VIEW_DISTANCE = 0.14
 MIN_KEYFRAME_OVERLAP = 0.6
-MAX_KEYFRAMES = 1500  # They take 230 MB.
+MAX_KEYFRAMES = 1500  # This many keyframes take 230 MB.
 MAX_TESTED_KEYFRAMES = 2
 SUFFICIENT_AGREEMENT = 0.7  # With this agreement, no other initial guess is tried.
 MIN_TRACKED_FRACTION = 0.25
 MAX_LISTED_RANGES = 5
-MAX_PREDICTION_ERROR_PERIODS = 0.15  # This limits views of a repeating pattern, in periods of the pattern.
+MAX_PREDICTION_ERROR_PERIODS = 0.15  # How far a fit may differ from the prediction, in periods of a pattern.
 
 RelativePose = tuple[int, np.ndarray]  # A keyframe's number, and `keyframe_from_camera`.
 

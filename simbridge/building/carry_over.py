@@ -32,7 +32,7 @@ from simbridge.robots.model import load_robot_model
 from simbridge.scene import load_scene
 
 TRANSFORM_TOLERANCE = 1e-4  # Fusion on a GPU sums in no fixed order, so two builds differ slightly.
-MAX_MEDIAN_GAP_VOXELS = 3.0  # Between the splats of two backgrounds that show the same place.
+MAX_MEDIAN_GAP_VOXELS = 3.0  # Two backgrounds show the same place if their splats are this close.
 MAX_TILT_RAD = np.radians(2)
 MAX_HEIGHT_CHANGE_M = 0.01
 MAX_COMPARED_POINTS = 5000
@@ -94,7 +94,7 @@ def carry_over_edits(
     draft = Draft(folder, manifest.model_copy(update={"robot": robot}))
     former = AlignedScene.align(draft, previous.folder, old)
     lost += carry_objects(draft, former)
-    lost += carry_robot(draft, former, keeps_robot)  # Some objects may turn out to be parts of it.
+    lost += carry_robot(draft, former, keeps_robot)  # Some objects may turn out to be robot parts.
     lost += repeat_drops(draft, former)
     lost += carry_supports(draft, former)
     same_arm = is_same_arm(draft, former)

@@ -30,7 +30,7 @@ START_ELEVATIONS_RAD = np.radians([30, 60])
 MAX_REFINED_POSES = 3
 PHOTOMETRIC_ROUNDS = 3
 MIN_INLIERS = 8
-SUFFICIENT_INLIERS = 60  # The search stops at the first start pose with this many.
+SUFFICIENT_INLIERS = 60  # The search stops at the first start pose with this many inliers.
 MAX_PNP_ERROR_PX = 3.0
 
 
@@ -50,7 +50,7 @@ class CameraImage:
 @dataclass(frozen=True)
 class CameraFit:
     scene_from_camera: np.ndarray
-    similarity: float  # Between the image and the render from this pose. The maximum is 1.
+    similarity: float  # The similarity of the image and the render from this pose, at most 1.
     render: np.ndarray
 
 

@@ -20,11 +20,11 @@ from reconstruct.tracking.twists import twist_to_pose
 from simbridge.calibration.joint_angles import Posture
 from simbridge.calibration.point_clouds import DepthImage, OrientedPoints, PosedRobot, backproject_views
 
-FINE_VOXEL_SIZE = 1 / 250  # As a fraction of the robot's size.
+FINE_VOXEL_SIZE = 1 / 250  # The voxel size for downsampling, as a fraction of the robot's size.
 FINE_MATCH_RADII = (0.02,) * 4 + (0.012,) * 12  # One for each ICP iteration, in the same unit.
 FINE_POINTS = 12_000  # The total over all postures.
-MIN_NORMAL_COSINE = 0.6  # Between the normals of corresponding points.
-MIN_FACING_COSINE = 0.35  # Between a point's normal and the direction to the camera.
+MIN_NORMAL_COSINE = 0.6  # The least cosine between the normals of corresponding points.
+MIN_FACING_COSINE = 0.35  # The least cosine between a visible point's normal and the direction to the camera.
 RELATIVE_DEPTH_TOLERANCE = 0.012
 MIN_DEPTH_TOLERANCE_M = 0.004
 

@@ -33,8 +33,8 @@ DISTANCE_GUESSES = 11
 MIN_LAMP_RADIUS_RAD = 0.005  # The sun's angular radius.
 INITIAL_SIMPLEX_STEPS = (0.1, 0.1, -0.5, 0.1)  # One for each parameter of `_move_lamp`.
 SMOOTHING_PX = 1.5
-MIN_RENDER_LEVEL = 20  # Out of 255.
-MAX_RELATIVE_BRIGHTNESS = 2.0  # Relative to an image's upper quartile. Brighter samples are highlights.
+MIN_RENDER_LEVEL = 20  # Pixels that render darker than this level, out of 255, are not sampled.
+MAX_RELATIVE_BRIGHTNESS = 2.0  # Highlights are clipped to this multiple of an image's upper quartile.
 
 
 class _SupportSamples(NamedTuple):

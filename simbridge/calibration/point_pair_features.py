@@ -12,7 +12,7 @@ from simbridge.calibration.point_clouds import OrientedPoints
 
 ANGLE_BINS = 12
 ROTATION_BINS = 24
-MAX_PAIR_LENGTH_SHARE = 0.6  # Of the model's size.
+MAX_PAIR_LENGTH_SHARE = 0.6  # The longest point pair, as a share of the model's diagonal.
 MAX_REFERENCE_POINTS = 500
 MAX_PARTNERS = 500
 MAX_PAIRS_PER_FEATURE = 400  # A feature that more model pairs share is too common to vote.

@@ -26,8 +26,8 @@ TASK_STD = np.array([0.35, 0.12, 0.5])  # The part of `PRIOR_STD` that varies be
 ANGLE_PRIOR_MEAN, ANGLE_PRIOR_VARIANCE = np.pi / 4, 1.0
 BIAS_STDS = np.geomspace(0.01, 0.4, 12)  # A uniform prior on how the bias varies between tasks.
 
-EXACT_VARIANCE = 1e-6  # For a rate without a trial count.
-UNTRIED_VARIANCE = 1e6  # For a missing result.
+EXACT_VARIANCE = 1e-6  # The variance of a rate without a trial count.
+UNTRIED_VARIANCE = 1e6  # The variance of a missing result.
 
 
 def angle_to_rate(angles: np.ndarray) -> np.ndarray:

@@ -32,8 +32,8 @@ class CrossValidation:
     """The mean absolute errors of cross-validated predictions, against the noisy measured real rates."""
 
     error: float
-    error_of_sim_rate: float  # From taking the simulated rate as it stands.
-    error_without_sim: float  # From taking the other policies' mean real rate.
+    error_of_sim_rate: float  # The error if the simulated rate is used as the prediction.
+    error_without_sim: float  # The error if the other policies' mean real rate is used as the prediction.
     predicted: dict[str, float]
 
 
@@ -87,7 +87,7 @@ def _predict_quantiles(population: Population, rates: list[Rate], rng: np.random
 class TrialPlan:
     chance_best: dict[str, float]  # Each policy's probability of being the best on the robot, highest first.
     settled: bool
-    trials: dict[str, int]  # Empty once it is settled.
+    trials: dict[str, int]  # The trials to run next, by policy. Empty once the best policy is settled.
 
 
 def plan_next_trials(

@@ -37,7 +37,7 @@ class PpiEstimate:
     real: float
     interval: Interval
     real_only: Interval  # From the real trials alone. Where pairing gains nothing, `interval` is this one.
-    paired_by: str = "seed"  # Or "episode", if the tables have no seeds.
+    paired_by: str = "seed"  # Either "seed", or "episode" if the tables have no seeds.
 
 
 def estimate_with_ppi(

@@ -126,8 +126,8 @@ class Rate:
     value: float
     trials: int | None
     place: str = ""
-    outcomes: Sequence[TrialResult] = field(default=(), repr=False)  # Given a row per trial.
-    summaries: Sequence[SummaryResult] = field(default=(), repr=False)  # Given a row per setup.
+    outcomes: Sequence[TrialResult] = field(default=(), repr=False)  # Set if each row is a trial.
+    summaries: Sequence[SummaryResult] = field(default=(), repr=False)  # Set if each row is a setup.
 
     def list_setups(self) -> set[TrialSetup]:
         return {trial.setup for trial in self.outcomes} | {part.setup for part in self.summaries}

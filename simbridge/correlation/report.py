@@ -92,7 +92,7 @@ def _name_points(axes: Axes, pairs: Sequence[PairedRates]) -> None:
 
 
 def _plot_intervals(correlation: Correlation) -> Figure:
-    """Plot each metric with its interval, over the range that a perfect simulator would show."""
+    """Plot each metric and its interval, with a gray bar for the range that a perfect simulator shows."""
     groups = correlation.groups()
     groups = groups[: min(MAX_TASKS_SHOWN, len(correlation.tasks))] + groups[len(correlation.tasks) :]
     figure = Figure(figsize=(10, 1.2 + 0.36 * len(groups)), dpi=130, layout="constrained")

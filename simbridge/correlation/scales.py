@@ -158,7 +158,7 @@ def _holds_percentages(rows: Sequence[Row], column: str, max_ambiguous: float) -
     if not values or not 1 < max(values) <= 100 or any(0 < value < 1 for value in values):
         return False
     if all(row["successes"] for row in rows) and column in RATE_COLUMNS:
-        return True  # Each is then checked against its counts.
+        return True  # Each rate is then checked against its counts.
     is_count = all(
         value.is_integer() and value <= (_read_trials(row) or 0)
         for row, value in zip(rows, values, strict=True)

@@ -110,7 +110,7 @@ def _is_average(row: Row, peers: Sequence[Row], read_value: ReadValue) -> bool:
         try:
             results.append(read_value(peer))
         except InputError:
-            continue  # It has no result, or is refused later.
+            continue  # The row has no result, or is refused later.
     if not results:
         return False
     values, weights = [value for value, _ in results], [trials or 1 for _, trials in results]

@@ -19,7 +19,7 @@ LAMP_COLOR = np.array([0.62, 0.59, 0.53])
 SKY_COLOR = np.array([0.52, 0.54, 0.58])
 LAMP_RAYS, SKY_RAYS = 12, 20
 LIGHT_SPACING_M = 0.003
-MAX_LIGHT_SAMPLES = 260  # The limit applies along each side of a surface.
+MAX_LIGHT_SAMPLES = 260  # The most lighting samples along each side of a surface.
 GAMMA = 2.2
 
 

@@ -40,7 +40,7 @@ class TrueObject:
 @dataclass(frozen=True)
 class Tabletop:
     objects: list[TrueObject]
-    scan_from_table: np.ndarray  # It is tilted and shifted, so that the scan's frame does not reveal gravity.
+    scan_from_table: np.ndarray  # A tilt and a shift, so that the scan's frame does not reveal gravity.
     seed: int
 
 

@@ -35,7 +35,7 @@ MAX_MISFIT_NATS = 8.0  # How far the best log likelihood may fall below a perfec
 
 @dataclass(frozen=True)
 class Verdict:
-    source: str  # Or `NO_SOURCE`, if the scene as stored explains the log best.
+    source: str  # The likeliest gap source, or `NO_SOURCE` if the scene as stored explains the log best.
     chances: dict[str, float]  # By source, the likeliest first.
     fault: str | None
     evidence: list[str]

@@ -12,7 +12,7 @@ ParameterValues = dict[str, float]
 
 @dataclass(frozen=True)
 class RobotCheck:
-    minutes: int  # A rough guess.
+    minutes: int  # A rough estimate of how long the check takes.
     what: str
 
 

@@ -24,7 +24,7 @@ from simbridge.editing.schema import Merge, Split
 
 FLAT_BASE_TOLERANCE_M = 0.0015
 MIN_PART_THICKNESS_M = 0.002
-CUT_FACE_SAMPLES = 8000  # These are spread over the whole half, and those on the cut are kept.
+CUT_FACE_SAMPLES = 8000  # Samples are spread over the whole half, and those on the cut are kept.
 
 
 def merge_objects(draft: Draft, merge: Merge) -> None:

@@ -210,7 +210,7 @@ def make_vector_env(
     if task is not None:
         resolve_task(task)  # Workers inherit the path on which a user's task was found.
     with ExitStack() as on_failure:
-        pool = open_env_pool(min(workers, num_envs))  # They start while the scene is being read.
+        pool = open_env_pool(min(workers, num_envs))  # The workers start while the scene is being read.
         on_failure.callback(pool.close)
         model = make_env(scene, task, target, **options)
         on_failure.callback(model.close)

@@ -25,7 +25,7 @@ class Comparison:
     other_only: int
     p_value: float  # McNemar's exact test, two-sided.
     p_corrected: float  # By Holm's method, for all the pairs of its leaderboard.
-    episodes_to_split: int | None  # Per policy. None if already significant, or if the wins are equal.
+    episodes_to_split: int | None  # Episodes needed per policy. None if significant or tied on wins.
 
     @property
     def tied(self) -> bool:
@@ -59,5 +59,5 @@ def _estimate_sample_size(starts: int, won: int, lost: int, comparisons: int) ->
     z_level, z_power = ndtri(1 - SIGNIFICANCE_LEVEL / comparisons / 2), ndtri(TEST_POWER)
     needed = (z_level * math.sqrt(discord) + z_power * math.sqrt(discord - gap**2)) ** 2 / gap**2
     needed += 1 / gap  # The continuity correction, which an exact test needs.
-    min_wins = math.log2(2 * comparisons / SIGNIFICANCE_LEVEL)  # Even with no loss at all.
+    min_wins = math.log2(2 * comparisons / SIGNIFICANCE_LEVEL)  # The wins needed even with no losses.
     return max(starts + 1, math.ceil(needed), math.ceil(min_wins / gap))

@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 MAX_TIMEOUT_S = 1e6
 
-MAX_ATTEMPTS = 3  # Per episode, if infrastructure faults interrupt it.
+MAX_ATTEMPTS = 3  # The most attempts at one episode that infrastructure faults interrupt.
 # A policy that cannot be reached or loaded so many times in a row is given up, since each attempt is slow.
 MAX_UNAVAILABLE_IN_A_ROW = 5
 UNAVAILABLE_KINDS = ("unreachable", "not_loaded")

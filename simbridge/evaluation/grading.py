@@ -202,7 +202,7 @@ def find_worst_level(grades: Mapping[str, Grade]) -> str:
 
 
 def describe_grades(grades: Mapping[str, Grade]) -> str:
-    """Return one line with the grades and the worst finding of each poor scene, or "" without any."""
+    """Return one line with the grades and each poor scene's worst finding, or "" if there are no grades."""
     if not grades:
         return ""
     counts = Counter(grade.level for grade in grades.values())

@@ -135,7 +135,7 @@ def _add_visual(element: Element, assets: Element, visual: TexturedMesh, name: s
 
 
 def _read_finger_frictions(model: RobotModel) -> FingerFrictions:
-    """Return the sliding and torsional friction of the fingers in PyBullet, or of an arm without any."""
+    """Return the fingers' sliding and torsional friction in PyBullet. Without fingers, use all links."""
     names = [name for side in model.gripper.fingers for name in side] or list(model.tree.links)
 
     def read_largest(tag: str, default: float) -> float:

@@ -240,7 +240,7 @@ def _kill(process: BaseProcess, connection: Connection) -> None:
 @contextmanager
 def _block_interrupts() -> Iterator[None]:
     """Block SIGINT while a child starts. It inherits the mask, so only the parent acts on Ctrl-C."""
-    resource_tracker.ensure_running()  # Starting it would lift the mask.
+    resource_tracker.ensure_running()  # Starting the tracker later would unblock SIGINT.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         yield
@@ -275,7 +275,7 @@ def _serve(parent: Connection, make: Callable[[], Any], from_main_thread: bool) 
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    # Compiled code may keep the GIL from that thread, so Linux is asked too. It watches the parent thread.
+    # Compiled code may keep the GIL from that thread, so Linux also watches the parent thread.
     if sys.platform == "linux" and from_main_thread:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     reduce_garbage_collection()

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 Key = TypeVar("Key")  # Identifies a job to the caller.
 
-# Jobs are retried by the worker's exit code. These deaths are external, though a job may exhaust the memory.
+# Attempts per job, by the worker's exit code. These exits have outside causes, unless a job exhausts memory.
 MAX_JOB_ATTEMPTS = {None: 4, -signal.SIGKILL: 2, -signal.SIGTERM: 2}
 
 

@@ -28,7 +28,7 @@ from simbridge.robots.control_modes import ARM, GRIPPER, join_groups, split_grou
 DEFAULT_PORT = 8000
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 MAX_RESTART_WAIT_S = 10.0  # A server that has answered before is given this long to come back.
-MAX_HANDSHAKE_S = 60.0  # This applies again to the metadata. A busy server answers late.
+MAX_HANDSHAKE_S = 60.0  # The limit for connecting, and again for the metadata. A busy server answers late.
 
 DROID_IMAGE_SIZE_PX = 224
 DROID_JOINTS = 7

@@ -40,7 +40,7 @@ class PolicySpec:
     action_space: str | None = None
     control_rate: float | None = None
     image_size: ImageSize | None = None
-    units: ActionUnits = ActionUnits()  # noqa: RUF009  # It has no state.
+    units: ActionUnits = ActionUnits()  # noqa: RUF009  # `ActionUnits` has no state.
 
 
 class Policy(Protocol):

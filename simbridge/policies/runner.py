@@ -18,7 +18,7 @@ from simbridge.robots.control_modes import ControlMode
 
 DEFAULT_CONTROL = ControlMode()
 
-# This makes the context for each call into the policy, given the kind of error that an exception would be.
+# A factory makes the context for each call into the policy, given the kind of error to report.
 GuardFactory = Callable[[ErrorKind], AbstractContextManager[object]]
 
 

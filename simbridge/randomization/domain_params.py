@@ -20,7 +20,7 @@ class DomainParams:
     """One episode's parameter values. It holds only those that are not nominal, and is false if empty."""
 
     values: Mapping[str, float] = field(default_factory=dict)
-    seed: int = 0  # It seeds all noise in the episode.
+    seed: int = 0  # The seed of all noise in the episode.
 
     def __bool__(self) -> bool:
         return bool(self.values)

@@ -42,9 +42,9 @@ class Range(NamedTuple):
 class DomainParameter:
     source: str
     name: str
-    # This returns the subjects by name. A parameter of the whole scene has one subject, whose name is empty.
+    # The function returns the subjects by name. A parameter of the whole scene has one, with an empty name.
     list_subjects: Callable[[Manifest], dict[str, Any]]
-    default_range: Callable[[Any], Range]  # It takes one subject.
+    default_range: Callable[[Any], Range]  # Returns the default range for one subject.
     bounds: tuple[float, float]  # The limits on a user's own range.
     visibility: Visibility = "all"
     is_integer: bool = False

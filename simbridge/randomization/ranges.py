@@ -94,7 +94,7 @@ def _fix_assumed_support(manifest: Manifest, support: Support, name: str) -> dic
     parameter, stored = DOMAIN_PARAMETERS[name], getattr(support, name)
     supported = [entry for entry in manifest.objects if find_object_support(manifest, entry) is support]
     others = [entry for entry in supported if getattr(entry, name).source != "identified"]
-    is_assumed = stored.source == "assumed" or stored.uncertainty == 0  # Older scenes store it as the latter.
+    is_assumed = stored.source == "assumed" or stored.uncertainty == 0  # Older scenes use 0 for assumed.
     if len(others) == len(supported) or not is_assumed or stored.value == 0:
         return {}
     assumed_support = support.model_copy(update={name: PhysicalValue[float](value=stored.value)})
@@ -125,7 +125,7 @@ def resolve_ranges(defaults: Ranges, randomize: Randomize) -> Ranges:
 
 
 def parse_range_overrides(table: Any, defaults: Ranges, origin: str) -> dict[str, tuple[float, float]]:
-    """Validate a user's ranges, and return (low, high) by key. A named subject overrides a general range."""
+    """Validate a user's ranges and return (low, high) by key. A range for one subject beats one for all."""
     if not isinstance(table, Mapping):
         raise InputError(f"{origin} is {table!r:.60}. Give a dict, such as {{'motors.delay_s': 0.05}}.")
     check_nesting(table, origin)

@@ -15,7 +15,7 @@ import numpy as np
 from reconstruct.scene.manifest import ColorMap
 
 CURVE_TABLE_STEPS = 4095  # The resolution of a color map's gamma lookup table.
-TARGET_SAMPLES_PER_SIDE = 200  # Along an image's longer side. More samples cost time and change little.
+TARGET_SAMPLES_PER_SIDE = 200  # The samples along an image's longer side. More cost time and change little.
 MAX_SUPERSAMPLING_FACTOR = 4
 
 Array = TypeVar("Array")

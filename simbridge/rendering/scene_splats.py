@@ -22,7 +22,7 @@ from reconstruct.scene.splat_ply import read_ply
 from reconstruct.splats.lighting import StaticShadows
 from simbridge.rendering.images import Supersampler, View
 
-# This exceeds any robot's fixed cameras. It bounds memory when a camera is fixed only within each call.
+# The limit exceeds any robot's fixed cameras, and bounds memory when a camera is fixed only within a call.
 MAX_STATIC_LAYERS = 12
 
 

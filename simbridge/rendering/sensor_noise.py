@@ -10,7 +10,7 @@ LOG_GAIN_PER_MIRED = 0.014388 / np.array([0.61, 0.55, 0.465])
 
 MAX_BLUR_SAMPLES = 9
 DEPTH_NOISE_CELLS = 64  # Depth noise is smooth, with this many independent values across an image.
-DEPTH_HOLE_CELLS = 16  # The same for the pattern of holes.
+DEPTH_HOLE_CELLS = 16  # The pattern of holes has this many independent values across an image.
 MIN_EDGE_DEPTH_FRACTION = 0.03  # A larger relative jump in depth is an edge.
 EDGE_HOLE_BIAS_SIGMAS = 1.5  # Holes are likelier at edges.
 

@@ -30,10 +30,10 @@ from simbridge.rendering.snapshots import Snapshot
 GRAY_AXIS = np.ones(3) / np.sqrt(3)
 SUPPORT_TOLERANCE_M = 0.012  # Scanned depth is noisy, so points this near a support's top belong to it.
 NORMAL_SMOOTHING_FRACTION = 0.01  # Normals are blurred over this fraction of the image's width.
-MIN_AMBIENT_FRACTION = 0.3  # It limits how much a surface that faced away from the lamp can brighten.
+MIN_AMBIENT_FRACTION = 0.3  # Limits how much a surface that faced away from the lamp can brighten.
 EMPTY_PIXEL_DEPTH_M = 10.0  # Motion blur treats pixels without depth as this far away.
 
-# For a scene that has no light of its own.
+# The lighting of a scene that has no light of its own.
 DEFAULT_LIGHTING = Lighting((0.0, 0.0, 1.0), 0.2, (0.25,) * 3, (0.0,) * 3)
 
 SPLATS_PER_DISTRACTOR = 700
@@ -164,7 +164,7 @@ def compute_relighting_gains(points: np.ndarray, eye: np.ndarray, old: Lighting,
     normals /= np.linalg.norm(normals, axis=-1, keepdims=True) + 1e-20
     normals *= np.sign(((eye - points) * normals).sum(axis=-1, keepdims=True))
     normals = cv2.GaussianBlur(normals, (0, 0), max(NORMAL_SMOOTHING_FRACTION * points.shape[1], 0.7))
-    agreement = np.linalg.norm(normals, axis=-1) + 1e-9  # It is low on noisy depth, which would speckle.
+    agreement = np.linalg.norm(normals, axis=-1) + 1e-9  # Low on noisy depth, which would speckle.
     normals = normals / agreement[..., None]
     lamp = min(float(np.mean(old.lamp_share)), 1 - MIN_AMBIENT_FRACTION)
     strength = lamp / max(old.to_lamp[2], MIN_AMBIENT_FRACTION)

@@ -28,7 +28,7 @@ def draw_as_text(preview: ScanPreview) -> list[str]:
 
 
 def write_path_plot(preview: ScanPreview, path: Path) -> None:
-    """Plot the path from above and from the front, over the scan's point cloud."""
+    """Plot the path from above and from the front, on top of the scan's point cloud."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Wedge
 

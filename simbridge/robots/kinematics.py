@@ -14,7 +14,7 @@ from simbridge.robots.model import RobotModel
 
 IK_DAMPING = 0.02
 MAX_JOINT_STEP_RAD = 0.4
-CONVERGENCE_TOLERANCE = 2e-5  # This and the next are in meters or radians.
+CONVERGENCE_TOLERANCE = 2e-5  # This tolerance and the next are in meters or radians.
 ARRIVAL_TOLERANCE = 1e-3
 MAX_IK_ITERATIONS = 30
 
@@ -102,7 +102,7 @@ class Kinematics:
         if abs(rate) < MIN_WRIST_YAW_RATE:
             return 0.0, 0.0
         ends = np.array([self.low[-1] + self.clearance[-1], self.high[-1] - self.clearance[-1]])
-        # This is nonzero for a rest posture that the user gave.
+        # The offset `turned` is nonzero for a rest posture that the user gave.
         turned = compute_heading(tool[:3, 0]) - compute_heading(tool[:3, 3]) - self._rest_yaw
         low, high = np.sort(rate * (ends - self.rest[-1]) + (turned + np.pi) % (2 * np.pi) - np.pi).tolist()
         return low, high

@@ -29,8 +29,8 @@ STAND_FRICTION, STAND_RESTITUTION = 0.8, 0.1
 class Gripper:
     """A gripper whose two fingers are driven by one joint. A bare flange has no joint and no opening."""
 
-    finger_width: float  # Along x.
-    finger_thickness: float  # Along y, where it is thickest.
+    finger_width: float  # A finger's size along x.
+    finger_thickness: float  # A finger's size along y, where it is thickest.
     finger_length: float  # From the tip to the palm.
     tip: float  # How far the fingertips reach beyond the tool frame.
     palm_size: tuple[float, float]  # Along x and y.
@@ -40,8 +40,8 @@ class Gripper:
     positions: Numbers = (0.0,)
     openings: Numbers = (0.0,)
     middles: Numbers = (0.0,)
-    speed: float = 0.0  # Per finger.
-    force: float = 0.0  # Per finger.
+    speed: float = 0.0  # The speed of each finger.
+    force: float = 0.0  # The force of each finger.
 
     @property
     def joint_names(self) -> list[str]:

@@ -8,13 +8,13 @@ from simbridge.tasks.picking import is_gripped, measure_lift_height
 
 PHYSICAL_FAILURES = ("never_reached", "missed_grasp", "dropped", "collided", "timed_out")
 
-# These explain a failure better than a physical one does, and so take its place.
+# These two labels explain a failure better than a physical failure type does, and so replace it.
 SHORTCUT, OUT_OF_BOUNDS = "shortcut", "out_of_bounds"
 ALL_FAILURES = (*PHYSICAL_FAILURES, SHORTCUT, OUT_OF_BOUNDS)
 
 NEAR_TARGET_M = 0.02  # The tool has reached the target's bounding box, or the goal, when it is this near.
 MIN_CARRY_HEIGHT_M = 0.01
-MIN_COLLISION_FORCE_N = 20.0  # This is for an arm of the Panda's size, and scales with the square of reach.
+MIN_COLLISION_FORCE_N = 20.0  # The value is for an arm of the Panda's size, and scales with reach squared.
 
 
 class FailureClassifier:

@@ -44,7 +44,7 @@ class PackedPolicy(NamedTuple):
 
     pickled: bytes
     default_control: ControlMode
-    loaded_files: str  # The digest of its files when the run began.
+    loaded_files: str  # The digest of the policy's files when the run began.
     bundle: FileBundle | None  # If there is one, the policy is a path inside it.
 
 
@@ -95,7 +95,7 @@ class RolloutWorker:
 def _unpack_policy(name: str, packed: PackedPolicy) -> PolicyLike:
     try:
         policy: PolicyLike = pickle.loads(packed.pickled)
-    except (AttributeError, ImportError) as error:  # It was defined in a notebook, for example.
+    except (AttributeError, ImportError) as error:  # The policy may have been defined in a notebook.
         message = f"Policy {name!r} cannot be found by a worker: {error}. {PICKLING_ADVICE}"
         raise InputError(message) from error
     return policy if packed.bundle is None else f"{packed.bundle.locate()}/{policy}"

@@ -33,7 +33,7 @@ IK_ITERATIONS_PER_STEP = 4
 
 POSE_NAMES = ("x", "y", "z", "qx", "qy", "qz", "qw")
 MAX_TOOL_OFFSET_REACHES = 2.0  # How far a tool pose may lie from the base along an axis.
-DEFAULT_JOINT_SPEED_LIMIT_RAD_S = 20.0  # For a joint whose URDF states no speed.
+DEFAULT_JOINT_SPEED_LIMIT_RAD_S = 20.0  # The limit for a joint whose URDF states no speed.
 
 # A value is far outside its bounds once it passes one by this share of the range between them.
 MAX_OVERSHOOT_FRACTION = 0.5

@@ -20,7 +20,7 @@ RESTING_CONTACT_M = 0.004  # Contacts this near a body's underside are with the 
 
 # Distractors keep this far from the end effector's path. Both lengths scale with the arm's reach.
 MIN_PATH_DISTANCE_M = 0.15
-DISTRACTOR_SPREAD_M = 0.2  # They lie up to this much farther away.
+DISTRACTOR_SPREAD_M = 0.2  # Distractors lie up to this much beyond the minimum distance.
 MAX_PLACEMENT_ATTEMPTS = 40
 
 

@@ -28,7 +28,7 @@ from simbridge.sim.robot import FingerFriction, SimulatedRobot
 
 ROBOT_NAME = "robot"  # The name of the robot that a scene stores.
 
-MIN_PHYSICS_RATE_HZ = 240  # It is rounded up to a multiple of the control rate.
+MIN_PHYSICS_RATE_HZ = 240  # The physics rate is rounded up from this to a multiple of the control rate.
 
 # Contact points persist after bodies separate, so those with a larger gap do not count as touching.
 MAX_CONTACT_DISTANCE_M = 1e-3

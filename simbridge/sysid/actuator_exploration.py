@@ -26,7 +26,7 @@ SEGMENT_S = 0.8
 MAX_EXCURSION_RAD = 0.7
 MIN_TRAVEL_RAD = 0.04
 LIMIT_MARGIN_RAD = 0.1
-SCENE_CLEARANCE_M = 0.05  # For an arm of the Panda's size.
+SCENE_CLEARANCE_M = 0.05  # The clearance from the scene, for an arm of the Panda's size.
 CORNER_SAMPLES = 200
 POPULATION_SIZE = 24
 GENERATIONS = 50
@@ -90,7 +90,7 @@ def find_free_joint_box(world: World, max_speeds: np.ndarray, rng: np.random.Gen
     unit = np.where(sliding, kinematics.high - kinematics.low, 1.0)
     if home is not None:
         limits = np.array([home - kinematics.low, kinematics.high - home]) - LIMIT_MARGIN_RAD * unit
-        reach = np.minimum(MAX_EXCURSION_RAD * unit, limits.clip(min=0))  # Downwards and upwards.
+        reach = np.minimum(MAX_EXCURSION_RAD * unit, limits.clip(min=0))  # Each joint's travel down and up.
         sides = rng.integers(2, size=(CORNER_SAMPLES, len(home)))
         while (reach.sum(0) > MIN_TRAVEL_RAD * unit).all():
             corners = home + np.where(sides, reach[1], -reach[0])

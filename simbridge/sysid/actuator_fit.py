@@ -26,9 +26,9 @@ from simbridge.sysid.validation import Estimate
 LAG_INDEX = PARAMETER_NAMES.index("lag_s")
 TOP_SPEED_INDEX = PARAMETER_NAMES.index("top_speed_rad_s")
 WINDOW_S = 3.0
-MAX_WINDOWS = 240  # For each log rate. More windows cost time and add little.
+MAX_WINDOWS = 240  # The most windows fitted for each log rate. More cost time and add little.
 MAX_EVALUATIONS = 30
-FINITE_DIFFERENCE_STEP = 0.002  # As a fraction of a parameter's scale.
+FINITE_DIFFERENCE_STEP = 0.002  # The step, as a fraction of a parameter's scale.
 CORRELATION_TIME_S = 0.3  # A real robot's errors last this long, so denser samples add no evidence.
 NOISE_FLOOR_RAD = 1e-4
 MAX_WINDOW_GROUPS = 12  # The disagreement between groups of consecutive windows gives the uncertainty.
@@ -37,7 +37,7 @@ OUTLIER_ERROR_RATIO = 2.0  # A window with this multiple of the typical error ge
 # Joints with equal ratings are assumed to have similar values of these. Logs in which the load varies little
 # fit as well without this prior, but only with it do the values hold at other loads.
 SHARED_PARAMETERS = ("friction_rad", "friction_rad_per_nm", "droop_rad_per_nm")
-SHARED_PARAMETER_SPREAD = 0.2  # As a fraction of the parameter's scale.
+SHARED_PARAMETER_SPREAD = 0.2  # The prior's standard deviation, as a fraction of the parameter's scale.
 
 # A value is determined if its standard deviation and its 95% half-width are below these fractions of the
 # value or its scale, whichever is larger. A short log widens the interval much more than the deviation.

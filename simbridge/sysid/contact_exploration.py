@@ -35,9 +35,9 @@ CANDIDATE_LEVELS = 8  # The number of drop heights, and of push speeds for each 
 PRIOR_SAMPLES = 15
 TRACKING_NOISE_M = 0.002
 SPEED_NOISE_M_S = 0.03
-RELATIVE_TRAVEL_NOISE = np.array([0.05, 0.2])  # For a slide and for a bounce.
+RELATIVE_TRAVEL_NOISE = np.array([0.05, 0.2])  # Noise as a share of a slide's and of a bounce's travel.
 UNKNOWN_RESTITUTION_RANGE = (0.0, 0.7)  # The default restitution of 0 has no range of its own.
-UNINFORMED_DEVIATIONS = np.array([0.3, 0.2])  # For an unknown friction and an unknown restitution.
+UNINFORMED_DEVIATIONS = np.array([0.3, 0.2])  # Standard deviations of an unknown friction and restitution.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Experiment:
     """One planned motion of an object: a slide if `speed` is nonzero, and otherwise a drop from `height`."""
 
     speed: float = 0.0
-    heading: float = 0.0  # In the frame of the robot's base.
+    heading: float = 0.0  # The direction of the push, in the frame of the robot's base.
     room: float = 0.0  # The free distance after the run-up, in meters.
     height: float = 0.0
 

@@ -25,8 +25,8 @@ MAX_SHOWN_CHARACTERS = 300
 
 MAX_ROWS = 1_000_000
 MAX_COLUMNS = 2_000
-MAX_TABLE_BYTES = 256 << 20  # After unpacking.
-MAX_TITLE_LINES = 200  # Lines that are not empty, above the header.
+MAX_TABLE_BYTES = 256 << 20  # The limit on a table's size after unpacking.
+MAX_TITLE_LINES = 200  # The most non-empty lines above the header.
 
 SHEET_FOLDER = "xl/worksheets/"
 MAX_SHEET_ROWS = 1 << 20  # The format's own limit.
@@ -35,7 +35,7 @@ EMPTY_CELL = re.compile(rb'<c r="[A-Z]+[0-9]+"[^<>]*/>')
 EMPTY_ROW = re.compile(rb'<row r="[0-9]+"[^<>]*(?:/>|>\s*</row>)')
 MERGED_RANGE = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"')
 FORMULA = re.compile(rb"<(?:\w+:)?f[ >]")
-FORMAT_LITERAL = r'"[^"]*"|\\.'  # In a number format.
+FORMAT_LITERAL = r'"[^"]*"|\\.'  # Matches quoted or escaped text in a cell's number format.
 
 DELIMITERS = (",", ";", "\t", "|")
 # Spreadsheets use the system's code page. With 1250 among these, French and Spanish names are misread.
@@ -257,7 +257,7 @@ def read_workbook(
     accepts its name. The sheets that are not read are added to `skipped`.
     """
     try:
-        with warnings.catch_warnings(action="ignore"):  # They concern styles, which are not read.
+        with warnings.catch_warnings(action="ignore"):  # The warnings concern styles, which are not read.
             sheets = list(_read_visible_sheets(path, data, skipped))
     except InputError:
         raise

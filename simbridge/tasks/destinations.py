@@ -17,7 +17,7 @@ from simbridge.sim.world import World
 from simbridge.tasks.target import Target
 
 DEFAULT_REGION_RADIUS_M = 0.04
-REGION_DISTANCE_RANGE_M = (0.12, 0.25)  # From the target to a random region. It shrinks for a small arm.
+REGION_DISTANCE_RANGE_M = (0.12, 0.25)  # A random region's distance from the target, less for a small arm.
 GROUND_TOLERANCE_M = 0.01
 REGION_YAWS_RAD = np.radians([0, 45, -45, 90, -90])
 

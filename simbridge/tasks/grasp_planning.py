@@ -16,8 +16,8 @@ from simbridge.core.poses import make_downward_pose
 from simbridge.robots.model import Gripper
 
 GRASP_YAWS_RAD = np.radians(np.arange(0, 180, 10))
-GRASP_OFFSETS_M = np.linspace(-0.04, 0.04, 9)  # From the center of mass to the fingers' path.
-GRASP_DEPTHS_M = (0.038, 0.026, 0.016, 0.009)  # From the highest point in that path down to the fingertips.
+GRASP_OFFSETS_M = np.linspace(-0.04, 0.04, 9)  # Offsets of the fingers' path from the center of mass.
+GRASP_DEPTHS_M = (0.038, 0.026, 0.016, 0.009)  # Fingertip depths below the highest point in that path.
 
 GROUND_CLEARANCE_M = 0.004
 PALM_CLEARANCE_M = 0.004

@@ -10,7 +10,7 @@ import numpy as np
 from simbridge.sim.world import MAX_CONTACT_DISTANCE_M, World, count_substeps
 from simbridge.tasks.target import Target
 
-SAMPLE_RATE_HZ = 60  # This ignores the control rate, so that a throw cannot fall between two samples.
+SAMPLE_RATE_HZ = 60  # Sampling ignores the control rate, so that a throw cannot fall between two samples.
 
 MAX_REST_SPEED_M_S = 0.02
 MAX_STILL_SPEED_M_S = 0.001  # A target that is slower adds nothing to the distances.

@@ -209,7 +209,7 @@ class _Copier(pickle.Pickler):
             return False  # An empty copy of a proxy would recurse forever when it looks up its attributes.
         module = type(value).__module__
         if _get_package(module) in DATA_PACKAGES or self._is_user_module(module):
-            with suppress(Exception):  # Any error means that it cannot be pickled, as for a generator.
+            with suppress(Exception):  # Any error means that the value cannot be pickled, as for a generator.
                 return not isinstance(value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), str)
         return False
 

@@ -28,7 +28,7 @@ MAX_TOOL_RISE_M = 0.3
 MAX_GRASP_PATHS = 3  # Collision-free paths are sought to this many grasps for one initial state.
 MAX_GRASP_TEST_STEPS = 70
 GRASP_TEST_HOLD_STEPS = 16
-GRASP_TEST_DISTANCE_M = 0.5  # From the base to the object. It scales with the arm's reach.
+GRASP_TEST_DISTANCE_M = 0.5  # The object's distance from the base, which scales with the arm's reach.
 
 
 class PickingTask(Task):
@@ -131,7 +131,7 @@ class PickExpert(Expert):
     DEPTH_TOLERANCE_M = 0.004
     MAX_TOOL_ERROR_M = 0.012
     MAX_SLIP_M = 0.04
-    MAX_STILL_SPEED_M_S = 0.005  # This applies to the end effector and to the fingers.
+    MAX_STILL_SPEED_M_S = 0.005  # Below this speed, the end effector or the fingers count as still.
     MAX_STALL_S = 0.4
     OPENING_TOLERANCE_M = 0.002
     EMPTY_OPENING_M = 0.001  # Fingers that are closer than this hold nothing.

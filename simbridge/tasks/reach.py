@@ -16,7 +16,7 @@ from simbridge.tasks.task import InitialState, Task, TaskContext, TaskState
 
 GOAL_TOLERANCE_M = 0.02
 MIN_GOAL_DISTANCE_M = 0.1
-GOAL_HEIGHT_RANGE_M = (0.04, 0.08)  # From the top of the target to the goal.
+GOAL_HEIGHT_RANGE_M = (0.04, 0.08)  # The goal's height above the top of the target.
 
 # Without a target, the goal lies in this box in the base frame, with heights measured from the surface below.
 # The box grows upward with the spread, to get above clutter. All these lengths scale with the arm's reach.

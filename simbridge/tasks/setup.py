@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 # succeeds, so objects in clutter move farther. The last attempts leave the target where it is.
 TARGET_SPREADS_M = np.concatenate([np.full(20, 0.06), np.linspace(0.06, 0.4, 580), np.zeros(40)])
 MAX_SEARCHES = 4  # An episode makes this many passes through all the spreads.
-MAX_ARM_POSES = 100  # It then tries this many arm poses with a layout that is known to be feasible.
+MAX_ARM_POSES = 100  # An episode then tries this many arm poses with a layout that is known to be feasible.
 GIVEN_STATE_STRIDE = 20  # A given state leaves less to vary, so only one in this many spreads is tried.
 
 # The initial tool pose varies this much about the ready pose: x, y and z in meters, then a rotation vector.

@@ -85,7 +85,7 @@ def _list_mismatches(source: DataSource, env: Simulation, needs_rewards: bool) -
     unused = ", ".join(key for key in dataset.features if key not in used and key.startswith("observation"))
     for column in dict.fromkeys(needed):
         feature, expected = source.find_feature(column), expected_features[column]
-        if feature is None and column != TOOL_POSE_COLUMN:  # Forward kinematics can supply it.
+        if feature is None and column != TOOL_POSE_COLUMN:  # Forward kinematics gives tool poses.
             yield f"it has no {column} (unused: {unused or 'nothing'}). {_advise_on_missing(source, column)}"
         elif feature is not None and not _is_compatible(column, feature, expected):
             actual = _describe_feature(feature)

@@ -92,7 +92,7 @@ class TfTree:
         """Interpolate the transform from `frame` to its parent at `time`, allowing for slow publishers."""
         link = self._moving[frame]
         if link.interval > max(MIN_SLOW_INTERVAL_S, MAX_BRIDGED_INTERVALS * fastest_interval):
-            # Beside a fast link, it is a correction such as map to odom, which holds until the next one.
+            # A slow link beside a fast one is a correction, such as map to odom, and holds until the next.
             return link.interpolate(time, np.inf, np.inf)
         if link.is_still_around(time):  # Some links are published only when they change.
             return link.interpolate(time, np.inf)
@@ -101,7 +101,7 @@ class TfTree:
 
 class PoseTopic(NamedTuple):
     name: str
-    child_frame: str  # The frame whose pose it is. It is empty where the message's type does not say.
+    child_frame: str  # The frame whose poses the topic holds, or empty if the message's type does not say.
     trajectory: Trajectory
 
 

@@ -21,7 +21,7 @@ PIXEL_CENTER_PX = 0.5  # nerfstudio puts the first pixel's center here.
 MODELS = ("OPENCV", "OPENCV_FISHEYE", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "RADIAL")
 COEFFICIENTS = ("k1", "k2", "k3", "k4", "p1", "p2")  # In the order of "distortion_params".
 DEPTH_KEYS = ("depth_file_path", "depth_path")
-DEPTH_UNIT_KEYS = ("integer_depth_scale", "depth_unit_scale_factor")  # In meters for one step.
+DEPTH_UNIT_KEYS = ("integer_depth_scale", "depth_unit_scale_factor")  # Both give the depth unit in meters.
 UNUSED_KEY = r"depth.*(scale|unit|factor)|^dist(?!ance|ortion_params)|^k[456]$"
 IMPLIED_SUFFIXES = ("", ".png", ".jpg", ".jpeg")
 

@@ -20,8 +20,8 @@ MAX_CONFIDENCE = 255.0
 MIN_CORRECTED_SHARE = 0.98
 
 SAMPLED_IMAGES = 6
-MAX_BLACK_LEVEL = 12  # Out of 255, with room for JPEG's ringing.
-MAX_BORDER_SHARE = 0.08  # As a share of the image's shorter side.
+MAX_BLACK_LEVEL = 12  # The brightest level out of 255 that counts as black, allowing for JPEG's ringing.
+MAX_BORDER_SHARE = 0.08  # The widest black border, as a share of the image's shorter side.
 
 
 def matches(folder: Path) -> bool:

@@ -27,7 +27,7 @@ from reconstruct.scans.readers.bags import (
     parse_transform,
 )
 
-# Its groups are the stream and the sensor.
+# The pattern's two groups capture the stream and the sensor.
 IMAGE_TOPIC = r"((/device_\d+/sensor_\d+)/{}_\d+)/image/data(/compressed\w*)?"
 INDEX_BYTES = 1 << 22  # The list of a ROS 1 bag's topics is near its end.
 

@@ -17,8 +17,8 @@ from reconstruct.tracking.color_registration.camera_model import ColorCamera
 from reconstruct.tracking.color_registration.samples import FramePair, FrameSample
 
 FOCAL_STEP = 1.035
-FOCAL_SCALES = FOCAL_STEP ** np.arange(-20, 21)  # They run from a half to double.
-MAX_SHIFT = 0.16  # It is a fraction of the photo's longest side.
+FOCAL_SCALES = FOCAL_STEP ** np.arange(-20, 21)  # The scales run from 0.5 to 2.
+MAX_SHIFT = 0.16  # The largest shift tried, as a fraction of the photo's longest side.
 # The two cameras of a sensor lie side by side along one axis of the image.
 BASELINES_M = (-0.075, -0.05, -0.025, 0.025, 0.05, 0.075)
 LAGS_FRAMES = (-2.0, -1.0, -0.5, -0.25, 0.25, 0.5, 1.0, 2.0)
@@ -33,7 +33,7 @@ MAX_PAIRS = 4
 MIN_SEEN_SHARE = 0.3
 # A camera that only rolls fits every focal length equally, so this penalty favors the stated one.
 SCALE_PENALTY = 0.2
-MAX_MISMATCH_RATIO = 0.6  # It is relative to the stated camera. A smaller gain is left to Gauss-Newton.
+MAX_MISMATCH_RATIO = 0.6  # A fit must cut the stated camera's mismatch to this, or Gauss-Newton takes over.
 
 
 def search_by_contours(samples: Sequence[FrameSample]) -> list[ColorCamera]:

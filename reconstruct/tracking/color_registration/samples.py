@@ -42,14 +42,14 @@ DEPTH_SIDE_PX = 240
 CANDIDATE_POINTS = 8000
 TEXTURED_POINTS = 1500
 MIN_POINTS = 100
-PAIR_VIEW_DISTANCE = 0.3  # This gives enough parallax to show an error, and still much overlap.
+PAIR_VIEW_DISTANCE = 0.3  # Views this far apart have enough parallax to show an error, and still overlap.
 POSE_PRIOR_SIGMA = 0.01  # The assumed error of a given motion, in radians and as a fraction of depth.
 SHADE_TOLERANCE = 0.05  # The difference in log brightness that counts as half a mismatch.
 
 
 @dataclass(frozen=True, eq=False)
 class PhotoLevel:
-    intrinsics: np.ndarray  # These are as the scan states them.
+    intrinsics: np.ndarray  # The intrinsics as the scan states them.
     edges: np.ndarray  # (H, W, 2), from `compute_edge_field`
     shading: np.ndarray  # (H, W, 3): log brightness and its gradient
 

@@ -24,7 +24,7 @@ MIN_SILHOUETTE_COVERAGE = 0.9
 MAX_DEPTHLESS_IMAGE_SHARE = 0.25
 MAX_TRANSPARENT_PATCH_IOU = 0.45
 RAY_SAMPLES = 6
-MAX_TRANSPARENT_HEIGHT_SHARE = 0.35  # As a share of the camera's height.
+MAX_TRANSPARENT_HEIGHT_SHARE = 0.35  # The tallest clear object, as a share of the camera's height.
 
 
 @dataclass(frozen=True)

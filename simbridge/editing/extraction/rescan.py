@@ -23,7 +23,7 @@ from simbridge.rendering.scene_splats import load_scene_splats
 from simbridge.scene import Scene
 
 BACKGROUND_OWNER = -1
-FUSED_RADIUS_SHARE = 0.6  # Of the median distance to the cameras.
+FUSED_RADIUS_SHARE = 0.6  # The radius that is fused, as a share of the median distance to the cameras.
 MAX_DEPTH_BELOW_SUPPORT_M = 0.03
 RELATIVE_DEPTH_NOISE = 0.005  # How far renders from different cameras disagree, as a share of depth.
 MESH_SLACK_VOXELS = 2.5

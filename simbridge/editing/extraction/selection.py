@@ -24,7 +24,7 @@ from simbridge.editing.extraction.rescan import BACKGROUND_OWNER, Rescan
 logger = logging.getLogger(__name__)
 
 MASKED_VIEWS = 6
-MAX_POINT_GAP_M = 0.03  # From the user's 3D point to the surface that it selects.
+MAX_POINT_GAP_M = 0.03  # The largest distance from the user's 3D point to the surface that it selects.
 MAX_PIXEL_GAP_VOXELS = 3.0
 MIN_WHOLE_SHARE = 0.9  # A selection with this share of an object's surface is that whole object.
 MAX_SLIVER_SHARE = 0.1
@@ -77,7 +77,7 @@ def select_at_point(rescan: Rescan, point: np.ndarray, device: torch.device) -> 
     """Select the object whose surface is nearest to a point, or the transparent object that contains it."""
     surface = rescan.surface
     gaps = np.linalg.norm(surface.vertices - point, axis=1)
-    if point[2] > surface.margin:  # It may be in the middle of an object, and nearer to the support.
+    if point[2] > surface.margin:  # A point inside an object may be nearest to the support.
         gaps[~surface.raised] = np.inf
     seed = int(gaps.argmin()) if gaps.min() < MAX_POINT_GAP_M or _is_behind_surface(surface, point) else None
     best_view = _find_best_view(rescan, point if seed is None else surface.vertices[seed])
@@ -186,7 +186,7 @@ def _could_be_object(rescan: Rescan, selected: np.ndarray) -> bool:
     variances, axes = np.linalg.eigh(np.cov(surface.vertices[selected].T))
     if variances[0] > (MIN_THICKNESS_VOXELS * surface.voxel) ** 2:
         return True
-    if abs(axes[2, 0]) > MIN_LEVEL_NORMAL_Z:  # It may be the top of a low object.
+    if abs(axes[2, 0]) > MIN_LEVEL_NORMAL_Z:  # A level sheet may be the top of a low object.
         return _measure_crease_share(surface, selected) > MIN_CREASE_SHARE
     # An upright sheet that is a small part of something larger is a label on it.
     pieces = label_components(surface.mesh.faces, surface.raised)
