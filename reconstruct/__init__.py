@@ -15,6 +15,11 @@ __all__ = ["InputError", "build", "read_scan"]
 _LAZY_EXPORTS = {"build": "reconstruct.building.build", "read_scan": "reconstruct.scans.formats"}
 
 
+def __dir__() -> list[str]:
+    """List the public names, so that a notebook can complete them before they are imported."""
+    return sorted({*globals(), *__all__})
+
+
 def __getattr__(name: str) -> Any:
     if name not in _LAZY_EXPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

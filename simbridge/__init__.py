@@ -46,6 +46,11 @@ _MODULES = {
 _register()
 
 
+def __dir__() -> list[str]:
+    """List the public names, so that a notebook can complete them before they are imported."""
+    return sorted({*globals(), *__all__})
+
+
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

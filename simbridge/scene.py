@@ -252,6 +252,7 @@ class Scene:
         from reconstruct.physics.bodies import add_objects, add_static_geometry
         from reconstruct.physics.bullet import Client
 
+        self.check_files()
         bullet = Client.borrow(client)
         add_static_geometry(bullet, self.folder, self.manifest, visible=True)
         added = add_objects(bullet, self.folder, self.manifest, visible=True)
@@ -259,6 +260,15 @@ class Scene:
         for name, body in bodies.items():
             bullet.set_label(body, self._label_key, name)
         return bodies
+
+    def check_files(self) -> None:
+        """Raise `InputError` if an edit or a build has removed a file since the scene was opened."""
+        for name in self.manifest.files():
+            if not (self.folder / name).is_file():
+                raise InputError(
+                    f"{self.folder} has changed since it was opened: {name} is gone. "
+                    "Use the scene that simbridge.edit returned, or call load_scene again."
+                )
 
     @property
     def _label_key(self) -> str:

@@ -125,6 +125,7 @@ def rename_and_record(draft: Draft, old: str, new: str | None) -> str:
     """Rename an object, record the change so that its earlier names still resolve, and return its name."""
     if new is None or new == old:
         return old
+    draft.require_entry(old)
     rename_object(draft, old, TEMPORARY_NAME)  # The two may differ only in case.
     draft.require_unused_name(new)
     rename_object(draft, TEMPORARY_NAME, new)

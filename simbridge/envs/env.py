@@ -87,7 +87,8 @@ def make_env(
             there is no goal, no reward and no time limit.
         target: The name of the object that the task is about. By default a suitable one is chosen.
         destination: An object, a fixture or a region "X,Y", for a task that takes one.
-        robot: A built-in name, a URDF or a TOML description, for this environment only.
+        robot: A built-in name, a URDF or a TOML description, for this environment only. Its base is
+            placed again, unless the scene has a measured pose for the same robot.
         horizon: An episode's time limit in simulated seconds. By default it is the task's.
         observations: What to observe besides the robot's own state, such as "rgb_fixed" or "state".
         action_space: "tool_delta", "tool_pose", "joint_position" or "joint_velocity".
@@ -109,6 +110,7 @@ def make_env(
     names = parse_observation_names(observations)
     interface = PolicyInterface(names, ControlMode(action_space, control_rate), image_size)
     scene = as_scene(scene)
+    scene.check_files()
     target_index = None if target is None else scene.object_index(target)
     if not isinstance(destination, str | None):
         raise InputError(f"destination is {destination!r:.60}. Give an object's name, or a region as 'X,Y'.")
