@@ -26,6 +26,7 @@ workers = 1
 """
 
 
+@pytest.mark.slow
 def test_a_study_does_what_it_can_explains_the_rest_and_redoes_nothing(
     table_scene, bare_scene, tmp_path, tab
 ):
@@ -90,6 +91,7 @@ def test_a_wrong_key_or_value_is_refused_with_the_right_one(tmp_path, text, word
         read_toml(tmp_path / "study.toml", Study)
 
 
+@pytest.mark.slow
 def test_a_mistake_in_the_study_is_refused_before_any_work(tmp_path):
     (tmp_path / "study.toml").write_text("scans = 'scans'\ntasks = 'lfit'\npolicies = 'expert'")
     assert "Did you mean 'lift'" in refusal(tmp_path, "run", "study.toml")

@@ -3,6 +3,8 @@ import pytest
 from tests.reconstruct.scans.writers import frame_files
 from tests.simbridge.cli.commands import refusal
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def scan(tmp_path):

@@ -32,6 +32,7 @@ def test_every_command_that_computes_has_the_option():
     assert without == {"inspect", "correlate"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["demo", "eval scene --task reach --policy expert -o out"])
 def test_cuda_without_a_gpu_is_refused_before_any_work(tmp_path, command):
     assert "'cuda' cannot be used" in refusal(tmp_path, *command.split(), "--device", "cuda")
@@ -56,8 +57,11 @@ def test_a_failed_launch_is_a_message_without_a_traceback(monkeypatch, capsys):
     def launch(*_):
         raise OSError("CUDA_ERROR_LAUNCH_FAILED: An exception occurred on the device.")
 
-    monkeypatch.setattr(main, "app", lambda **_: CudaBackend(launch).each("carve", 1))
-    for setup in ("collect_seldom", "log_to_console"):
+    app = typer.Typer()
+    app.command("carve")(lambda: CudaBackend(launch).each("carve", 1))
+    monkeypatch.setattr(main, "app", app)
+    monkeypatch.setattr("sys.argv", ["simbridge"])
+    for setup in ("reduce_garbage_collection", "log_to_console"):
         monkeypatch.setattr(main, setup, lambda: None)
     monkeypatch.setattr(main.signal, "signal", lambda *_: None)
     with pytest.raises(SystemExit, match="1"):

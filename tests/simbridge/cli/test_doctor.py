@@ -9,6 +9,8 @@ from reconstruct.runtime.extras import SYSTEM_LIBRARIES
 from tests.cuda_kernels.stand_ins import build_driver
 from tests.simbridge.cli.commands import COMMAND, run
 
+pytestmark = pytest.mark.slow
+
 WITHOUT = "import sys; sys.modules[sys.argv.pop(1)] = None; from simbridge.cli.main import main; main()"
 
 

@@ -30,6 +30,7 @@ def test_help_and_correlate_load_neither_pytorch_nor_open3d(tmp_path, monkeypatc
     assert "<bool>" not in result.stdout
 
 
+@pytest.mark.slow
 def test_the_demo_does_not_replace_a_folder_that_it_did_not_write(tmp_path):
     (tmp_path / "simbridge-demo").mkdir()
     (tmp_path / "simbridge-demo" / "notes.txt").write_text("mine")

@@ -6,6 +6,8 @@ from reconstruct.runtime import progress
 from simbridge.cli.main import app
 from tests.simbridge.scenes import Thing, block, write_scene
 
+pytestmark = pytest.mark.slow
+
 TABLE = "policy,task,sim,real\na,lift,0.2,0.1\nb,lift,0.5,0.6\nc,lift,0.9,0.7\n"
 
 

@@ -22,8 +22,8 @@ def counted(domain, rates, trials, task="lift"):
     ]
 
 
-def width(group, figure="pearson"):
-    return np.ptp(group.intervals[figure])
+def width(group, metric="pearson"):
+    return np.ptp(group.intervals[metric])
 
 
 def test_the_interval_on_a_rate_is_clopper_and_pearsons():
@@ -71,10 +71,10 @@ def test_an_interval_holds_the_measured_value_and_no_more_draws_for_that(measure
 def test_the_sizes_of_errors_repeat_across_tasks_less_than_the_errors_do(shared):
     common, *own = np.random.default_rng(0).normal(0, 0.05, (4, 2000))
     errors = np.sqrt(shared) * common + np.sqrt(1 - shared) * np.array(own)
-    echo = _estimate_design_effect(
+    effect = _estimate_design_effect(
         [{n: (Rate(0.5 + e, None), Rate(0.5, None)) for n, e in enumerate(task)} for task in errors]
     )
-    assert echo == pytest.approx([np.corrcoef(each)[0, 1:].sum() for each in (errors, errors**2)], abs=0.1)
+    assert effect == pytest.approx([np.corrcoef(each)[0, 1:].sum() for each in (errors, errors**2)], abs=0.1)
 
 
 def test_rates_without_counts_have_intervals_and_say_what_is_missing():

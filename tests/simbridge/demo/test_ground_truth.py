@@ -28,7 +28,7 @@ def places(tabletop):
     return {name: (SCENE_FROM_TABLE @ (*middle, 1))[:2] for name, middle in middles.items()}
 
 
-def compared(tabletop, folder, things, scene_from_table=SCENE_FROM_TABLE):
+def compare(tabletop, folder, things, scene_from_table=SCENE_FROM_TABLE):
     manifest = read_manifest(write_scene(folder, things))
     scene_from_scan = scene_from_table @ invert(tabletop.scan_from_table)
     return compare_with_ground_truth(
@@ -36,13 +36,13 @@ def compared(tabletop, folder, things, scene_from_table=SCENE_FROM_TABLE):
     )
 
 
-def test_objects_are_matched_by_place_and_the_rest_are_owned_up_to(tabletop, places, tmp_path):
+def test_objects_are_matched_by_place_and_the_rest_are_reported(tabletop, places, tmp_path):
     things = {
         "stray": Thing(block(0.02, 0.02, 0.02), (2.0, 2.0)),
         "box": Thing(block(0.068, 0.065, 0.091), places["cup"] + (0.003, 0.004)),
         "second": Thing(block(*SIZES["box"]), places["box"]),
     }
-    comparison = compared(tabletop, tmp_path, things)
+    comparison = compare(tabletop, tmp_path, things)
     assert [comparison.found_name(name) for name in SIZES] == ["second", None, "box", None]
     assert [entry.name for entry in comparison.extras] == ["stray"]
     box, _, cup, _ = comparison.matches
@@ -52,7 +52,7 @@ def test_objects_are_matched_by_place_and_the_rest_are_owned_up_to(tabletop, pla
 
 def test_true_sizes_and_the_table_are_measured_even_with_nothing_found(tabletop, tmp_path):
     askew = make_pose(Rotation.from_euler("x", 0.02).as_matrix(), (0, 0, -0.004))
-    comparison = compared(tabletop, tmp_path, {}, askew)
+    comparison = compare(tabletop, tmp_path, {}, askew)
     sizes = np.array([match.true_size for match in comparison.matches])
     assert sizes == pytest.approx(np.array(list(SIZES.values())), abs=6e-4)
     assert (comparison.tilt, comparison.height_error) == pytest.approx((0.02, 0.004))

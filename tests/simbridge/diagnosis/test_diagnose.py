@@ -14,10 +14,12 @@ from simbridge.rollout.episode import Trial, derive_episode_seed, make_aborted_e
 from tests.simbridge.cli import commands
 from tests.simbridge.reports.pages import read_page
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def lifting(scenes, tmp_path_factory):
-    """The expert's evaluator. It plays each trial once, for all tests."""
+    """The expert's evaluator. It runs each trial once, for all tests."""
     folder = tmp_path_factory.mktemp("diagnosis")
     scene = scenes.write_scene(folder / "scene", {"can": scenes.tabletop()["can"]})
     with closing(
@@ -48,9 +50,9 @@ def real_rows(evaluator, conditions, count=8):
     return [{"success": int(e.success), "failure": e.failure, **e.gauges} for e in evaluator.run(trials)]
 
 
-def diagnosed(evaluator, rows):
-    prober = SensitivityAnalyzer(evaluator, 3, 0)
-    return diagnose(prober, "lifting", read_real_log(rows, "expert", "lift", prober.ranges))
+def diagnose_rows(evaluator, rows):
+    analyzer = SensitivityAnalyzer(evaluator, 3, 0)
+    return diagnose(analyzer, "lifting", read_real_log(rows, "expert", "lift", analyzer.ranges))
 
 
 @pytest.mark.parametrize(
@@ -62,7 +64,7 @@ def diagnosed(evaluator, rows):
     ],
 )
 def test_a_planted_fault_is_named_from_the_log(lifting, planted, source, check):
-    verdict = diagnosed(lifting, real_rows(lifting, planted)).verdict
+    verdict = diagnose_rows(lifting, real_rows(lifting, planted)).verdict
     assert verdict.source == source and "trials succeed" in verdict.evidence[0]
     assert verdict.check is None if check is None else check in verdict.check.what
 
@@ -81,18 +83,18 @@ def test_a_policy_without_cameras_is_not_tried_on_their_faults(lifting):
 def test_a_logged_condition_that_goes_with_failure_points_at_its_source(lifting):
     for column, source in (("Battery volts", "motors"), ("surface", "contact")):
         rows = [{"success": int(n >= 12), "room": n % 2, column: n} for n in range(24)]
-        verdict = diagnosed(lifting, rows).verdict
+        verdict = diagnose_rows(lifting, rows).verdict
         assert verdict.source == source
         assert "is above 11, 12 of 12 trials succeed, and elsewhere 0 of 12" in verdict.evidence[-1]
         assert "failure, tracking_error_rad" in verdict.doubts[-1]
 
 
-def test_a_logged_setting_is_played_as_it_was(lifting):
+def test_a_logged_setting_is_simulated_as_it_was(lifting):
     rows = [{"success": 0, "failure": "Never reached", "speed_share": 0.005}] * 8
-    assert diagnosed(lifting, rows).verdict.fault == "the logged motors conditions"
+    assert diagnose_rows(lifting, rows).verdict.fault == "the logged motors conditions"
 
 
-def breaking(evaluator, breaks, error):
+def inject_error(evaluator, breaks, error):
     """As if `error` came wherever `breaks` holds of a trial. The other episodes are the kept ones."""
 
     def run(trials):
@@ -102,10 +104,10 @@ def breaking(evaluator, breaks, error):
     return SimpleNamespace(settings=evaluator.settings, runners=evaluator.runners, run=run)
 
 
-def test_no_source_is_named_where_its_samples_could_not_be_played(lifting, tmp_path):
+def test_no_source_is_named_where_its_samples_could_not_be_run(lifting, tmp_path):
     fault = InfrastructureError("unreachable", "no route to host")
-    diagnosis = diagnosed(
-        breaking(lifting, lambda trial: bool(trial.conditions), fault), [{"success": 0}] * 8
+    diagnosis = diagnose_rows(
+        inject_error(lifting, lambda trial: bool(trial.conditions), fault), [{"success": 0}] * 8
     )
     report = json.loads(json.dumps(diagnosis.to_dict()))
     assert (report["format_version"], report["verdict"], report["faults"]) == (1, None, [])
@@ -122,8 +124,8 @@ def test_policy_errors_are_reported_and_are_a_loss_of_success(lifting, tmp_path)
     def breaks(trial):
         return trial.conditions in ((("motors.backlash_rad", 0.1),), (("contact.can.mass_kg", 6 * nominal),))
 
-    diagnosis = diagnosed(
-        breaking(lifting, breaks, PolicyError("raised", "out of memory")), real_rows(lifting, {})
+    diagnosis = diagnose_rows(
+        inject_error(lifting, breaks, PolicyError("raised", "out of memory")), real_rows(lifting, {})
     )
     assert diagnosis.verdict.source == "none" and "count as failures" in diagnosis.warnings()[0]
     assert {name for name, _ in diagnosis.with_errors()} == {"a heavy object", "backlash"}

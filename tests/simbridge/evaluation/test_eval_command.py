@@ -36,12 +36,12 @@ def counted(observation):
 """
 
 
-def table(path):
+def read_table(path):
     with path.open(newline="") as file:
         return list(csv.DictReader(file))
 
 
-def frames_of(path):
+def read_frames(path):
     video, frames = cv2.VideoCapture(str(path)), []
     while (frame := video.read()[1]) is not None:
         frames.append(frame[..., ::-1].astype(int))
@@ -72,6 +72,7 @@ def refusal(tmp_path, monkeypatch, capfd):
     sys.modules.pop("attempts", None)
 
 
+@pytest.mark.slow
 def test_eval_prints_a_ranking_and_writes_both_tables(table_scene, tmp_path):
     (tmp_path / "attempts.py").write_text(POLICIES)
     options = (
@@ -86,14 +87,14 @@ def test_eval_prints_a_ranking_and_writes_both_tables(table_scene, tmp_path):
     assert grade.startswith("Scene grade: poor. No held-out frame shows the workspace.")
     assert 'class="grade poor">Scene grade: poor' in (tmp_path / "out/report.html").read_text()
     for name in ("results", "episodes", "comparisons"):
-        assert {row["scene_grade"] for row in table(tmp_path / f"out/{name}.csv")} == {"poor"}
+        assert {row["scene_grade"] for row in read_table(tmp_path / f"out/{name}.csv")} == {"poor"}
     assert [row.split()[:3] for row in ranking] == [
         ["1-2", "expert", "2/2"],
         ["1-2", "attempts:still", "0/2"],
     ]
     assert tie.startswith("expert and attempts:still are tied")
     assert "pybullet" not in done.stderr.lower()
-    episodes, results = table(tmp_path / "out/episodes.csv"), table(tmp_path / "out/results.csv")
+    episodes, results = read_table(tmp_path / "out/episodes.csv"), read_table(tmp_path / "out/results.csv")
     assert list(episodes[0])[:4] == ["policy", "task", "episode", "success"]
     assert [list(row.values())[:4] for row in episodes] == [
         ["attempts:still", "lift", "0", "0"],
@@ -107,11 +108,12 @@ def test_eval_prints_a_ranking_and_writes_both_tables(table_scene, tmp_path):
     assert not (tmp_path / "out/videos").exists()
 
 
+@pytest.mark.slow
 def test_the_video_shows_the_target_moving_onto_the_goal(table_scene, tmp_path):
     results = evaluate(table_scene, "push", {"My/Expert": "expert"}, episodes=1, target="box", seed=1000)
     ((path, episode),) = write_outputs(results, tmp_path).items()
     assert path == tmp_path / "videos/my_expert-000-success.webm"
-    frames = frames_of(path)
+    frames = read_frames(path)
     assert len(frames) == len(episode.actions) + episode.control.count_steps(LAST_FRAME_S)
 
     def middle_of(channel, frame):
@@ -152,7 +154,8 @@ def test_the_scene_is_not_overwritten_with_its_evaluation(table_scene, refusal):
     assert (table_scene.folder / "scene.json").is_file()
 
 
-def test_a_killed_run_goes_on_where_it_stopped(bare_scene, tmp_path):
+@pytest.mark.slow
+def test_a_killed_run_resumes_where_it_stopped(bare_scene, tmp_path):
     (tmp_path / "attempts.py").write_text(POLICIES)
     (tmp_path / "stall").touch()
     calls = tmp_path / "calls"
@@ -173,23 +176,25 @@ def test_a_killed_run_goes_on_where_it_stopped(bare_scene, tmp_path):
         4,
         horizon=4,
     )
-    assert table(tmp_path / "out/episodes.csv") == [
+    assert read_table(tmp_path / "out/episodes.csv") == [
         {k: str(v) for k, v in row.items()} | {"format_version": "1"} for row in whole.episode_rows()
     ]
     assert not list(tmp_path.glob(".out.episodes*"))
 
 
+@pytest.mark.slow
 def test_a_run_in_which_every_episode_breaks_says_so_in_its_status(bare_scene, tmp_path):
     (tmp_path / "attempts.py").write_text(POLICIES)
     options = "--task reach --policy attempts:short --episodes 2 --real-starts 0 -o out"
     done = commands.run("eval", bare_scene.folder, *options.split(), cwd=tmp_path)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "2 episodes (bad_action)" in done.stdout and "has shape (6,)" in done.stdout
-    assert [(row["trials"], row["policy_errors"]) for row in table(tmp_path / "out/results.csv")] == [
+    assert [(row["trials"], row["policy_errors"]) for row in read_table(tmp_path / "out/results.csv")] == [
         ("2", "2")
     ]
 
 
+@pytest.mark.slow
 def test_a_run_that_breaks_does_not_cost_the_earlier_results(bare_scene, tmp_path):
     (tmp_path / "attempts.py").write_text(POLICIES)
     options = "--task reach --horizon 1 --episodes 1 --videos 0 --real-starts 0 -o out"
@@ -207,15 +212,16 @@ def test_a_run_that_breaks_does_not_cost_the_earlier_results(bare_scene, tmp_pat
         bound.bind(("127.0.0.1", 0))  # It does not listen.
         partial = run("a=expert", f"b=ws://127.0.0.1:{bound.getsockname()[1]}")
     assert partial.returncode == 1 and (tmp_path / "out/earlier-1/episodes.csv").read_bytes() == earlier
-    left_out = table(tmp_path / "out/episodes.csv")[1]
+    left_out = read_table(tmp_path / "out/episodes.csv")[1]
     assert (left_out["success"], left_out["policy_error"], left_out["left_out"]) == ("", "", "unreachable")
 
 
+@pytest.mark.slow
 def test_a_filled_sheet_is_set_aside_when_the_target_changes(table_scene, tmp_path):
     options = "--task lift --policy expert --horizon 1 --episodes 1 --videos 0 -o out"
     sheet = tmp_path / "out/real-trials/sheet.csv"
     commands.run("eval", table_scene.folder, *options.split(), "--target=box", cwd=tmp_path)
-    (row,), (episode,) = table(sheet), table(tmp_path / "out/episodes.csv")
+    (row,), (episode,) = read_table(sheet), read_table(tmp_path / "out/episodes.csv")
     identity = (
         "target",
         "destination",
@@ -228,15 +234,17 @@ def test_a_filled_sheet_is_set_aside_when_the_target_changes(table_scene, tmp_pa
     assert row["target"] == "box" and [row[key] for key in identity] == [episode[key] for key in identity]
     sheet.write_text(sheet.read_text().replace("expert,lift,0,", "expert,lift,0,1"))
     commands.run("eval", table_scene.folder, *options.split(), "--target=can", cwd=tmp_path)
-    assert [(row["target"], row["success"]) for row in table(sheet)] == [("can", "")]
-    assert [(row["target"], row["success"]) for row in table(sheet.with_suffix(".csv.kept"))] == [
+    assert [(row["target"], row["success"]) for row in read_table(sheet)] == [("can", "")]
+    assert [(row["target"], row["success"]) for row in read_table(sheet.with_suffix(".csv.kept"))] == [
         ("box", "1")
     ]
 
 
+@pytest.mark.slow
 def test_the_sheet_is_filled_in_correlated_and_never_lost(table_scene, tmp_path, tab):
     names = ["007", "=1+1", "<b>x</b>"]
     options = ["--task=lift", "--target=box", "--episodes=6", "--videos=0", "--real-starts=5", "--out=out"]
+    options.append("--horizon=0.2")
     options += [word for name in names for word in ("--policy", f"{name}=expert")]
     assert commands.run("eval", table_scene.folder, *options, cwd=tmp_path).returncode == 0
     folder = tmp_path / "out/real-trials"

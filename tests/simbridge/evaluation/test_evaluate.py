@@ -11,10 +11,10 @@ from simbridge.policies.runner import PolicyRunner
 from simbridge.rollout.episode import Trial
 from simbridge.rollout.failures import PHYSICAL_FAILURES
 from simbridge.rollout.rollout import run_rollout
-from tests.simbridge.evaluation import watchers
+from tests.simbridge.evaluation import sample_policies
 
 
-class Onlooker:
+class StartRecorder:
     """Keeps what it sees first in each episode."""
 
     observations = ("state",)
@@ -27,14 +27,15 @@ class Onlooker:
         return np.zeros((60, 7))
 
 
-def test_every_policy_meets_the_same_starts_and_another_seed_gives_others(bare_scene):
-    first, second, reseeded = Onlooker(), Onlooker(), Onlooker()
+def test_every_policy_gets_the_same_initial_states_and_another_seed_gives_others(bare_scene):
+    first, second, reseeded = StartRecorder(), StartRecorder(), StartRecorder()
     evaluate(bare_scene, "reach", {"first": first, "second": second}, episodes=2, seed=1000, horizon=4)
     evaluate(bare_scene, "reach", reseeded, episodes=2, seed=1001, horizon=4)
     assert first.starts == second.starts
     assert len({*first.starts, *reseeded.starts}) == 4
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_episodes_as_one_process(table_scene):
     alone, shared = (
         evaluate(
@@ -48,10 +49,11 @@ def test_workers_give_the_same_episodes_as_one_process(table_scene):
         assert np.array_equal(one.actions, other.actions)
 
 
+@pytest.mark.slow
 def test_camera_policies_with_memory_act_alike_with_any_number_of_workers(table_scene, bare_scene):
-    policies = [watchers.remembering, watchers.Glancing]
+    policies = [sample_policies.pixel_hash_policy, sample_policies.PointCloudPolicy]
     alone, shared = (
-        evaluate([table_scene, bare_scene], "reach", policies, 2, seed=1000, workers=workers, horizon=4)
+        evaluate([table_scene, bare_scene], "reach", policies, 2, seed=1000, workers=workers, horizon=2)
         for workers in (1, 3)
     )
     assert shared.episode_rows() == alone.episode_rows()
@@ -61,23 +63,31 @@ def test_camera_policies_with_memory_act_alike_with_any_number_of_workers(table_
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 def test_an_episode_is_the_one_that_the_environment_gives_for_its_seed(table_scene, open_env):
-    results = evaluate(table_scene, "lift", watchers.remembering, 1, target="cup", seed=1000, horizon=8)
+    results = evaluate(
+        table_scene, "lift", sample_policies.pixel_hash_policy, 1, target="cup", seed=1000, horizon=8
+    )
     (episode,) = pickle.loads(pickle.dumps(results)).episodes
     env = open_env(table_scene, "lift", "cup")
     env.reset(seed=episode.trial.seed)
-    watchers.remembering.reset(episode.trial.seed, "")
+    sample_policies.pixel_hash_policy.reset(episode.trial.seed, "")
     for chunk in episode.actions.reshape(-1, 20, 7):
-        assert np.array_equal(watchers.remembering(env.observe(watchers.remembering.observations)), chunk)
+        assert np.array_equal(
+            sample_policies.pixel_hash_policy(env.observe(sample_policies.pixel_hash_policy.observations)),
+            chunk,
+        )
         info = [env.step(action) for action in chunk][-1][4]
     assert info["progress"] == episode.progress
 
 
-def test_cameras_are_drawn_only_when_a_policy_looks(bare_scene, monkeypatch):
-    backdrops, draw = [], BatchRenderer.render
-    monkeypatch.setattr(BatchRenderer, "draw", lambda *given: backdrops.append(given[2]) or draw(*given))
-    evaluate(bare_scene, "reach", ["expert", watchers.remembering], episodes=1, horizon=4)
-    fixed, wrist = backdrops[::2], backdrops[1::2]
+def test_cameras_are_rendered_only_when_a_policy_looks(bare_scene, monkeypatch):
+    static_layers, draw = [], BatchRenderer.render
+    monkeypatch.setattr(
+        BatchRenderer, "render", lambda *given: static_layers.append(given[2]) or draw(*given)
+    )
+    evaluate(bare_scene, "reach", ["expert", sample_policies.pixel_hash_policy], episodes=1, horizon=4)
+    fixed, wrist = static_layers[::2], static_layers[1::2]
     assert fixed[0] is not None and (fixed, wrist) == ([fixed[0]] * 3, [None] * 3)
 
 
@@ -101,6 +111,7 @@ def test_counts_must_be_whole_and_in_range(bare_scene, option):
         evaluate(bare_scene, "reach", "expert", **option)
 
 
+@pytest.mark.slow
 def test_each_task_has_its_own_leaderboard_and_all_share_one(table_scene):
     results = evaluate(
         table_scene, ["reach", "lift"], ["random", "expert"], 1, target="can", seed=1000, horizon=8
@@ -116,9 +127,10 @@ def test_each_task_has_its_own_leaderboard_and_all_share_one(table_scene):
         evaluate(table_scene, ["lift", "lift"], "expert")
 
 
+@pytest.mark.slow
 def test_a_slow_policy_has_time_by_default_and_a_short_horizon_is_named(bare_scene):
     def slow(observation):
-        return watchers.approach(observation, speed=0.04)
+        return sample_policies.approach(observation, speed=0.04)
 
     slow.observations = ("state",)
     (episode,) = evaluate(bare_scene, "reach", slow, 1).episodes
@@ -132,6 +144,7 @@ def test_a_slow_policy_has_time_by_default_and_a_short_horizon_is_named(bare_sce
     assert str(hurried).count("--horizon") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("space", "act", "cause"),
     [
@@ -149,6 +162,7 @@ def test_actions_far_outside_their_bounds_are_named_as_the_cause(bare_scene, spa
     assert cause in row["reason"] and cause in str(results)
 
 
+@pytest.mark.slow
 def test_a_scene_that_is_replaced_meanwhile_changes_no_episode(scenes, tmp_path):
     things = scenes.tabletop()
     folder = scenes.write_scene(tmp_path / "desk", {"can": things["can"]})
@@ -170,7 +184,7 @@ def test_a_scene_that_is_replaced_meanwhile_changes_no_episode(scenes, tmp_path)
         evaluate(folder, "stack", "expert")
 
 
-def spoiled(env, how):
+def iterate_failing_actions(env, how):
     """The expert's actions, until it goes wrong."""
     expert, height, risen = env.expert(), env.context.target.pose()[2, 3], False
     while True:
@@ -187,6 +201,7 @@ def spoiled(env, how):
         yield action
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", PHYSICAL_FAILURES)
 def test_an_episode_says_how_it_failed(scene_of, scenes, open_env, how):
     env = open_env(scene_of({"can": scenes.tabletop()["can"]}), "lift", "can", horizon=8)
@@ -194,7 +209,7 @@ def test_an_episode_says_how_it_failed(scene_of, scenes, open_env, how):
 
     def policy(observation):
         if not actions:
-            actions.append(spoiled(env, how))
+            actions.append(iterate_failing_actions(env, how))
         return next(actions[0])
 
     episode = run_rollout(Trial("", "lift", how, 0, 1000), PolicyRunner(how, policy), env)

@@ -42,6 +42,7 @@ def test_a_scene_is_ready_only_once_nothing_is_assumed(table_scene, known):
     assert level == "usable" and fix.startswith("Weigh box")
 
 
+@pytest.mark.slow
 def test_each_shortfall_of_the_scan_makes_it_poor_and_names_its_fix(table_scene, known):
     hovering = [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0.02], [0, 0, 0, 1]]
     faults = {
@@ -61,12 +62,14 @@ def test_each_shortfall_of_the_scan_makes_it_poor_and_names_its_fix(table_scene,
         assert level == "poor" and fix.startswith(start)
 
 
+@pytest.mark.slow
 def test_a_task_is_judged_by_its_target_and_by_whether_it_can_be_done(table_scene, known):
     manifest = with_box(known, unseen=UnseenSurface(share=0.5, side="left"))
     box, can, _, slab = range(4)
     assert [outcome(table_scene, manifest, Lift, k)[0] for k in (box, can, slab)] == ["poor", "ready", "poor"]
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_checks(table_scene):
     result = json.loads(
         run("grade", table_scene.folder, "--task", "push", "--target", "box", "--json").stdout

@@ -17,11 +17,11 @@ def results_of(outcomes, progress=None):
     for policy, marks in outcomes.items():
         for number, mark in enumerate(marks):
             trial, reached = Trial("room", "lift", policy, number, number), (progress or {}).get(policy, 0.5)
-            played = Episode(trial, mark == "1", reached, np.zeros((1, 7)), ControlMode(), {})
+            completed = Episode(trial, mark == "1", reached, np.zeros((1, 7)), ControlMode(), {})
             error = {"x": PolicyError("raised", "Oh"), "-": InfrastructureError("unreachable", "Oh")}.get(
                 mark
             )
-            episodes.append(make_aborted_episode(trial, error) if error else played)
+            episodes.append(make_aborted_episode(trial, error) if error else completed)
     return Results(
         {SceneTask("room", "lift"): EnvSpec(None, "lift", 1, "mug", None, None, None, 30.0)}, episodes
     )

@@ -8,10 +8,10 @@ import pytest
 
 from simbridge import InputError, evaluate
 from simbridge.rollout.episode import derive_episode_seed
-from tests.simbridge.evaluation.watchers import MISHAPS, Exclusive, Unreliable, approach
+from tests.simbridge.evaluation.sample_policies import FAULTS, Exclusive, Unreliable, approach
 
 EXPECTED = {
-    "raises": ("raised", "ZeroDivisionError: division by zero (watchers.py"),
+    "raises": ("raised", "ZeroDivisionError: division by zero (sample_policies.py"),
     "exits": ("raised", "exit(3)"),
     "nan": ("bad_action", "NaN"),
     "shape": ("bad_action", "has shape (6,)"),
@@ -21,6 +21,7 @@ EXPECTED = {
 FATAL = {"hangs in C": ("hung", "within 2 s"), "crashes": ("crashed", "exited with status 3")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "expected"), [(1, EXPECTED), (2, EXPECTED | FATAL)])
 def test_a_policy_loses_only_the_episode_in_which_it_goes_wrong(bare_scene, workers, expected):
     policies = {how: Unreliable(how, derive_episode_seed(0, 0)) for how in expected} | {"expert": "expert"}
@@ -35,6 +36,7 @@ def test_a_policy_loses_only_the_episode_in_which_it_goes_wrong(bare_scene, work
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["nan", "raises", "hangs", "resets"])
 def test_a_policy_that_breaks_on_most_starts_scores_only_those_that_it_wins(bare_scene, how):
     class Brittle:
@@ -44,7 +46,7 @@ def test_a_policy_that_breaks_on_most_starts_scores_only_those_that_it_wins(bare
             self.works = seed == derive_episode_seed(0, 6)
 
         def __call__(self, observation):
-            return approach(observation) if self.works else MISHAPS[how]()
+            return approach(observation) if self.works else FAULTS[how]()
 
     results = evaluate(bare_scene, "reach", Brittle, 7, timeout=0.5)
     (row,) = results.rows()
@@ -52,6 +54,7 @@ def test_a_policy_that_breaks_on_most_starts_scores_only_those_that_it_wins(bare
     assert [row["success"] for row in results.episode_rows()] == [0] * 6 + [1]
 
 
+@pytest.mark.slow
 def test_a_journal_keeps_what_is_unchanged_and_nothing_else(bare_scene, tmp_path):
     calls, journal = [], tmp_path / "kept.jsonl"
 
@@ -61,23 +64,28 @@ def test_a_journal_keeps_what_is_unchanged_and_nothing_else(bare_scene, tmp_path
         calls.append(1)
         return np.zeros((200, 7 if len(calls) != 2 else 1))
 
-    def played(episodes, **options):
+    def count_calls_and_errors(episodes, **options):
         before = len(calls)
         results = evaluate(bare_scene, "reach", policy, episodes, journal=journal, **(usual | options))
         return len(calls) - before, len(results.errors())
 
-    assert played(3) == (3, 1)
+    assert count_calls_and_errors(3) == (3, 1)
     journal.write_bytes(journal.read_bytes()[:-40])  # As a kill would leave it.
-    assert played(4) == (2, 1)  # Its error stands, or running again would raise its score.
-    assert played(4) == (0, 1)
-    assert played(1, horizon=2) == (1, 0)
-    assert played(1, randomize={"others": "exact", "motors.delay_s": 0.1}) == played(1, seed=1) == (1, 0)
+    assert count_calls_and_errors(4) == (2, 1)  # Its error stands, or running again would raise its score.
+    assert count_calls_and_errors(4) == (0, 1)
+    assert count_calls_and_errors(1, horizon=2) == (1, 0)
+    assert (
+        count_calls_and_errors(1, randomize={"others": "exact", "motors.delay_s": 0.1})
+        == count_calls_and_errors(1, seed=1)
+        == (1, 0)
+    )
     journal.write_text("My notes")
     with pytest.raises(InputError, match="not a file of episodes"):
-        played(1)
+        count_calls_and_errors(1)
     assert journal.read_text() == "My notes"
 
 
+@pytest.mark.slow
 def test_a_journal_tells_apart_policies_that_differ_in_their_values(bare_scene, tmp_path):
     def act(observation, gain):
         return np.tile(gain, (200, 7))
@@ -88,7 +96,8 @@ def test_a_journal_tells_apart_policies_that_differ_in_their_values(bare_scene, 
         assert results.episodes[0].actions[0, 0] == gain
 
 
-def test_a_policy_that_can_be_made_only_once_plays_and_one_that_cannot_is_refused(
+@pytest.mark.slow
+def test_a_policy_that_can_be_made_only_once_runs_and_one_that_cannot_is_refused(
     bare_scene, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("PORT_FILE", str(tmp_path / "port"))

@@ -13,6 +13,8 @@ from tests.simbridge.playing import STAY_OPEN
 from tests.simbridge.processes import PATIENCE, alive, wait_until_gone
 from tests.simbridge.scenes import Thing, block
 
+pytestmark = pytest.mark.slow
+
 # It loads PyTorch, has no guard on `__name__`, and never closes the environment.
 SCRIPT = """
 import multiprocessing, sys, torch, simbridge

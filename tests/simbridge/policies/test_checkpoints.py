@@ -49,12 +49,13 @@ class Looking(torch.nn.Module):
 
 
 def first_action(env, source):
-    driver = PolicyRunner("mine", str(source))
-    env.set_interface(driver.interface)
+    runner = PolicyRunner("mine", str(source))
+    env.set_interface(runner.interface)
     observation, _ = env.reset(seed=0)
-    return observation, next(driver.iterate_actions(env, 0))
+    return observation, next(runner.iterate_actions(env, 0))
 
 
+@pytest.mark.slow
 def test_torchscript_and_exported_programs_find_their_inputs_and_succeed(bare_scene, tmp_path):
     pose, state = torch.zeros(1, 7), torch.zeros(1, 10)
     examples = {
@@ -75,6 +76,7 @@ def test_torchscript_and_exported_programs_find_their_inputs_and_succeed(bare_sc
     assert results.errors() == [] and [row["successes"] for row in results.rows()] == [1] * 6
 
 
+@pytest.mark.slow
 def test_an_exported_program_gets_images_in_its_own_size_and_layout(table_scene, open_env, tmp_path):
     path = tmp_path / "looking.pt2"
     torch.export.save(torch.export.export(Looking(), (torch.zeros(1, 3, 32, 32),)), path)
@@ -156,6 +158,7 @@ def test_a_checkpoints_pickles_run_only_with_consent(bare_scene, open_env, tmp_p
     assert mark.exists()
 
 
+@pytest.mark.slow
 def test_a_program_is_loaded_only_with_consent_which_is_no_part_of_its_name(tmp_path):
     mark, exported, saved = tmp_path / "ran", tmp_path / "model.pt2", io.BytesIO()
     torch.export.save(torch.export.export(ByArgument(), (torch.zeros(1, 7), torch.zeros(1, 10))), exported)
@@ -178,6 +181,7 @@ class Weighted(torch.nn.Module):
         return self.layer(tool_pose) * self.gain + torch.ones(7, device=tool_pose.device) / 10
 
 
+@pytest.mark.slow
 def test_a_program_that_was_exported_on_a_gpu_runs_on_the_cpu(bare_scene, open_env, tmp_path):
     torch.manual_seed(0)
     network, path = Weighted(), tmp_path / "model.pt2"
@@ -197,13 +201,13 @@ def test_a_program_that_was_exported_on_a_gpu_runs_on_the_cpu(bare_scene, open_e
     assert action == pytest.approx(network(torch.tensor(seen["tool_pose"])).detach().numpy(), abs=1e-6)
 
 
-def test_a_checkpoints_stamp_changes_with_its_weights(tmp_path):
-    stamps = []
+def test_a_checkpoints_fingerprint_changes_with_its_weights(tmp_path):
+    fingerprints = []
     for seed in (0, 1):
         torch.manual_seed(seed)
         torch.jit.script(Weighted()).save(tmp_path / "model.pt")
-        stamps.append(PolicyRunner("mine", f"{tmp_path}/model.pt?trust_code=true").fingerprint)
-    assert stamps[0].is_complete and stamps[0].digest != stamps[1].digest
+        fingerprints.append(PolicyRunner("mine", f"{tmp_path}/model.pt?trust_code=true").fingerprint)
+    assert fingerprints[0].is_complete and fingerprints[0].digest != fingerprints[1].digest
 
 
 def test_files_and_options_that_make_no_policy_are_refused(tmp_path):

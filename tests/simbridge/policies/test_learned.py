@@ -50,6 +50,7 @@ def stored(tmp_path):
     return TrainedPolicy(spec, network)
 
 
+@pytest.mark.slow
 def test_a_folder_acts_the_same_on_a_machine_without_the_simulator(stored, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["policy.json", "weights.safetensors"]
     np.savez(tmp_path / "seen.npz", **observation())

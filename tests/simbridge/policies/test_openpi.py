@@ -94,7 +94,7 @@ def test_a_served_policy_is_evaluated_from_workers(server, bare_scene):
 
 
 @pytest.mark.parametrize(
-    ("mishap", "kind", "reason"),
+    ("fault", "kind", "reason"),
     [
         (lambda _: 1 / 0, "raised", "1011"),
         (lambda _: "Traceback:\n  ...\nKeyError: 'image'\n", "raised", "On the server: KeyError: 'image'"),
@@ -103,9 +103,9 @@ def test_a_served_policy_is_evaluated_from_workers(server, bare_scene):
         (lambda _: pack({"actions": np.full((2, 7), np.nan)}), "bad_action", "NaN"),
     ],
 )
-def test_a_servers_mishap_costs_one_episode(server, bare_scene, mishap, kind, reason):
-    mishaps = [mishap]
-    address = server(lambda connection, m: mishaps.pop()(connection) if mishaps else reach(connection, m))
+def test_a_servers_fault_costs_one_episode(server, bare_scene, fault, kind, reason):
+    faults = [fault]
+    address = server(lambda connection, m: faults.pop()(connection) if faults else reach(connection, m))
     first, second = evaluate(
         bare_scene, "reach", f"{address}?observations=state&horizon=1", 2, timeout=2
     ).episodes
@@ -122,7 +122,7 @@ def test_a_server_that_is_down_does_not_stop_the_others(bare_scene):
 
 
 @pytest.mark.parametrize(("drops", "expected"), [(1, (2, 2, 0)), (100, (1, 2, 1))])
-def test_a_lost_connection_is_played_again_unless_the_episode_causes_it(server, bare_scene, drops, expected):
+def test_a_lost_connection_is_retried_unless_the_episode_causes_it(server, bare_scene, drops, expected):
     goals, dropped = [], []
 
     def answer(connection, message):
@@ -146,7 +146,7 @@ def test_a_servers_episodes_are_not_reused(server, bare_scene, tmp_path):
         assert episode.actions[0, 0] == weights[0]
 
 
-def listener(heard):
+def make_quoting_handler(heard):
     """An answer that notes the request's Authorization header, and then quotes it in an error."""
 
     def answer(connection, message):
@@ -158,7 +158,7 @@ def listener(heard):
 
 def test_a_password_reaches_its_server_and_no_output(server, bare_scene, tmp_path):
     heard, password = [], "Zq7=Zq7/Zq7#Zq7@Zq7"
-    address = server(listener(heard))
+    address = server(make_quoting_handler(heard))
     source = address.replace("://", f"://me:{password}@")
     policies = [source, f"{source}?tokn=1", "random"]
     study = f"scenes = '{bare_scene.folder}'\ntasks = 'reach'\npolicies = {policies}"
@@ -189,7 +189,7 @@ def test_a_default_name_has_no_credentials(source, name):
 def test_an_api_key_goes_only_to_the_server_that_it_is_for(server, bare_scene, monkeypatch):
     monkeypatch.setenv("OPENPI_API_KEY", "sk-123456\n")
     ours, theirs = [], []
-    first, second = server(listener(ours)), server(listener(theirs))
+    first, second = server(make_quoting_handler(ours)), server(make_quoting_handler(theirs))
     alone = evaluate(bare_scene, "reach", first, 1)
     assert ours == ["Api-Key sk-123456"] * 2 and "Api-Key [hidden]" in str(alone)
     evaluate(bare_scene, "reach", [first, second], 1)
@@ -208,18 +208,16 @@ def test_the_droid_preset_must_be_told_the_action_space():
 
 
 SERVED_COMMANDS = {
-    "collect": ["--episodes=2", "--keep-failures", "--observation=rgb_fixed", "--image-size=32", "--policy"],
-    "train": [
-        *("--method=dagger", "--episodes=2", "--steps=2", "--evaluations=0"),
-        *("--observation=rgb_fixed", "--image-size=32", "--teacher"),
-    ],
-    "diagnose": ["--episodes=2", "--policy"],
+    "collect": "--keep-failures --observation={} --image-size=32 --policy",
+    "train": "--method=dagger --steps=2 --evaluations=0 --observation={} --image-size=32 --teacher",
+    "diagnose": "--policy",
 }
 
 
-def run_served(command, scene, source, folder, out):
-    common = ["--task=reach", "--horizon=0.1", "--workers=1", f"--out={out}"]
-    return commands.run(command, scene, *common, *SERVED_COMMANDS[command], source, cwd=folder)
+def run_served(command, scene, source, folder, out, observation="state"):
+    common = ["--task=reach", "--episodes=2", "--horizon=0.1", "--workers=1", f"--out={out}"]
+    options = SERVED_COMMANDS[command].format(observation).split()
+    return commands.run(command, scene, *common, *options, source, cwd=folder)
 
 
 @pytest.mark.parametrize("command", SERVED_COMMANDS)
@@ -256,7 +254,7 @@ def test_a_scene_that_is_replaced_meanwhile_changes_no_data(server, scenes, tmp_
 
     address, contents = server(answer), []
     for out in ("undisturbed", "disturbed"):
-        done = run_served(command, desk, address, tmp_path, out)
+        done = run_served(command, desk, address, tmp_path, out, "rgb_fixed")
         assert done.returncode == 0 and not replacements, done.stderr
         contents.append(next((tmp_path / out).rglob(result)).read_bytes())
         replacements.append(scenes.write_scene(tmp_path / "other", {"box": things["box"]}))

@@ -89,7 +89,7 @@ def test_policies_are_named_after_their_source_and_names_must_differ():
             name_policies(policies)
 
 
-def test_a_chunk_is_played_to_its_end_before_the_policy_looks_again(bare_scene):
+def test_a_chunk_is_executed_to_its_end_before_the_policy_looks_again(bare_scene):
     class Chunked:
         observations = ("state",)
 

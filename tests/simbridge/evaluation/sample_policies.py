@@ -13,18 +13,18 @@ import numpy as np
 _memory = {"digest": 0}
 
 
-def remembering(observation):
+def pixel_hash_policy(observation):
     """Acts on every pixel that it has seen in the episode, which it keeps in its module."""
-    for name in remembering.observations:
+    for name in pixel_hash_policy.observations:
         _memory["digest"] = zlib.crc32(observation[name].tobytes(), _memory["digest"])
     return np.random.default_rng(_memory["digest"]).uniform(-0.3, 0.3, (20, 7))
 
 
-remembering.observations = ("rgb_fixed", "depth_wrist")
-remembering.reset = lambda seed, instruction: _memory.update(digest=seed)
+pixel_hash_policy.observations = ("rgb_fixed", "depth_wrist")
+pixel_hash_policy.reset = lambda seed, instruction: _memory.update(digest=seed)
 
 
-class Glancing:
+class PointCloudPolicy:
     observations = ("points",)
 
     def __call__(self, observation):
@@ -42,11 +42,11 @@ class Unreliable:
 
     def __call__(self, observation):
         self.calls += 1
-        return MISHAPS[self.how]() if (self.seed, self.calls) == (self.bad_seed, 2) else np.zeros((20, 7))
+        return FAULTS[self.how]() if (self.seed, self.calls) == (self.bad_seed, 2) else np.zeros((20, 7))
 
 
 class Exclusive:
-    """Holds what only one may hold, as of a serial port."""
+    """Holds an exclusive lock, as a policy that opens a serial port would."""
 
     def __init__(self):
         self.port = open(os.environ["PORT_FILE"], "w")  # noqa: PTH123, SIM115
@@ -66,20 +66,20 @@ def _reset_connection():
     raise ConnectionResetError
 
 
-def _stubborn():
+def _sleep_forever():
     while True:
         with suppress(Exception):
             time.sleep(100)
 
 
-MISHAPS = {
+FAULTS = {
     "raises": lambda: 1 / 0,
     "exits": lambda: sys.exit(3),
     "nan": lambda: np.full(7, np.nan),
     "shape": lambda: np.zeros(6),
     "none": lambda: None,
     "resets": _reset_connection,
-    "hangs": _stubborn,
+    "hangs": _sleep_forever,
     "hangs in C": lambda: sum(itertools.repeat(0)),
     "crashes": lambda: os._exit(3),
 }

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 RAY, ADDRESS = Path(sys.executable).with_name("ray"), "127.0.0.1:6379"
-# All that starts inside ends with this, the first process of its own process namespace.
-ENCLOSURE = "unshare --user --map-root-user --net --pid --fork --mount-proc --kill-child"
+# This starts the first process of a new PID namespace, so everything inside ends with it.
+UNSHARE = "unshare --user --map-root-user --net --pid --fork --mount-proc --kill-child"
 
 
 class Cluster(ExitStack):
@@ -23,9 +23,9 @@ class Cluster(ExitStack):
         self._hidden, self.temp = hidden, Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ray")))
         waiting = "ip link set lo up && echo ready && exec cat"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        enclosure = self.enter_context(subprocess.Popen([*ENCLOSURE.split(), "sh", "-c", waiting], **pipes))
-        assert enclosure.stdout.readline() == "ready\n", "This system allows no user namespaces."
-        (first,) = psutil.Process(enclosure.pid).children()
+        namespaces = self.enter_context(subprocess.Popen([*UNSHARE.split(), "sh", "-c", waiting], **pipes))
+        assert namespaces.stdout.readline() == "ready\n", "This system allows no user namespaces."
+        (first,) = psutil.Process(namespaces.pid).children()
         self.inside = ["nsenter", "-t", str(first.pid), "--preserve-credentials", "-U", "-n", "-p", "-m"]
         self.environment = os.environ | {
             "RAY_ADDRESS": ADDRESS,
@@ -34,11 +34,14 @@ class Cluster(ExitStack):
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_health_check_initial_delay_ms": "0",
             "RAY_health_check_period_ms": "500",
+            "RAY_worker_niceness": "0",  # At Ray's default of 15, workers starve beside the other tests.
+            "RAY_enable_metrics_collection": "0",
+            "RAY_enable_worker_prestart": "0",
             "TMPDIR": str(self.temp),
         }
 
     def add_node(self, *options):
-        """The first is the head. Gives the process whose descendants the node is."""
+        """Start a node, and return the process that all of its processes descend from."""
         script = 'mount -t tmpfs none "$0" && exec "$@"'
         common = "--block", "--node-ip-address=127.0.0.1", "--object-store-memory=200000000"
         line = [
@@ -57,9 +60,12 @@ class Cluster(ExitStack):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         node = subprocess.Popen(line, env=self.environment | {"PYTHONUNBUFFERED": "1"}, **pipes)
         self.callback(kill, node)
-        said = []
-        assert any(said.append(line) or "Ray runtime started" in line for line in node.stdout), "".join(said)
-        return node
+        output = ""
+        for text in node.stdout:
+            output += text
+            if "Ray runtime started" in text:
+                return node
+        raise AssertionError(output)
 
     def add_head(self, *options):
         return self.add_node("--head", "--include-dashboard=false", f"--temp-dir={self.temp}", *options)
@@ -89,7 +95,7 @@ class Cluster(ExitStack):
 
 
 def kill(node):
-    """With no warning, as a power cut would."""
+    """Kill all of a node's processes at once, as a power cut would."""
     with suppress(psutil.NoSuchProcess):
         for process in psutil.Process(node.pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):

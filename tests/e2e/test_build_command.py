@@ -14,6 +14,8 @@ from tests.reconstruct.scans import phone_writers, writers
 from tests.simbridge.cli.commands import run, start
 from tests.simbridge.reports.pages import read_page
 
+OPTIONS = ("--quality=brief", "--segmenter=geometry")
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -29,7 +31,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def built(folder):
-    result = run("build", "table ü", "-o", "scene", "--quality", "brief", "--hold-out", cwd=folder)
+    result = run("build", "table ü", "-o", "scene", *OPTIONS, "--hold-out", cwd=folder)
     assert result.returncode == 0, result.stderr
     return result
 
@@ -64,7 +66,9 @@ def test_the_function_builds_the_scene_that_the_command_builds(folder, built, tm
         "brief",
         replace(QUALITY_PRESETS["draft"], steps=40, max_splats=8000, longest_side=160),
     )
-    scene = simbridge.build(folder / "table ü", tmp_path / "scene", "brief", hold_out=True)
+    scene = simbridge.build(
+        folder / "table ü", tmp_path / "scene", "brief", hold_out=True, segmenter="geometry"
+    )
     for name in list_scene_files(scene.folder, scene.manifest):
         assert (scene.folder / name).read_bytes() == (folder / "scene" / name).read_bytes(), name
     assert (scene.folder / "report.html").exists()
@@ -73,7 +77,9 @@ def test_the_function_builds_the_scene_that_the_command_builds(folder, built, tm
 
 def test_the_function_only_opens_a_scene_that_is_up_to_date(folder, built):
     before = (folder / "scene").stat().st_ino
-    scene = simbridge.build(str(folder / "table ü"), str(folder / "scene"), quality="brief", hold_out=True)
+    scene = simbridge.build(
+        str(folder / "table ü"), str(folder / "scene"), quality="brief", hold_out=True, segmenter="geometry"
+    )
     assert scene.folder.stat().st_ino == before and scene.manifest.robot.model == "panda"
     with pytest.raises(simbridge.InputError, match="Did you mean 'high'"):
         simbridge.build(folder / "table ü", folder / "scene", "hihg")
@@ -87,10 +93,10 @@ def test_a_second_build_is_skipped_and_a_rebuild_keeps_the_corrections(folder, b
     (tmp_path / "edits.toml").write_text('[objects.object_2]\nname = "can"\nmass = 0.2')
     simbridge.edit(scene, tmp_path / "edits.toml")
     edited = (scene / "scene.json").read_bytes()
-    again = run(*line, "--quality", "brief", "--hold-out", cwd=tmp_path)
+    again = run(*line, *OPTIONS, "--hold-out", cwd=tmp_path)
     assert "up to date" in again.stderr and "can: " in again.stdout
     assert (scene / "scene.json").read_bytes() == edited
-    rebuilt = run(*line, "--quality", "brief", cwd=tmp_path)
+    rebuilt = run(*line, *OPTIONS, cwd=tmp_path)
     assert "since its hold out differs" in rebuilt.stderr and "are kept" in rebuilt.stderr
     manifest = read_manifest(scene)
     assert not manifest.built_from.hold_out and not (scene / "before-rebuild").exists()
@@ -99,7 +105,7 @@ def test_a_second_build_is_skipped_and_a_rebuild_keeps_the_corrections(folder, b
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_build_that_is_stopped_leaves_nothing(folder, tmp_path, number):
-    with start("build", folder / "scans", "-o", tmp_path / "new" / "scenes") as process:
+    with start("build", folder / "scans", "-o", tmp_path / "new" / "scenes", *OPTIONS) as process:
         assert any(line.startswith("Building") for line in process.stderr)
         assert list(tmp_path.iterdir())
         process.send_signal(number)

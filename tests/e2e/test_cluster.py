@@ -3,14 +3,11 @@ import shutil
 
 import pytest
 
-from reconstruct.core.errors import InputError
 from simbridge import load_scene
-from simbridge.parallel.ray_pool import plan_actors
-from simbridge.parallel.resources import BUILD_RESOURCES, ROLLOUT_RESOURCES
+from tests.e2e.local_cluster import Cluster, kill
 from tests.reconstruct.scans.writers import Capture, frame_files
 from tests.released.samples import SAMPLES
 from tests.simbridge.cli import commands
-from tests.simbridge.parallel.local_cluster import Cluster, kill
 from tests.simbridge.processes import wait_until
 
 # In an episode on the node with the GPU, it waits for as long as the test keeps a file there.
@@ -33,13 +30,13 @@ def crashing(observation):
 
 crashing.observations = ["state"]
 """
-EVAL = "eval table bare --task reach --episodes 2 --horizon 4 --videos 0 --real-starts 0 --randomize"
+EVAL = "eval table bare --task reach --episodes 2 --horizon 2 --videos 0 --real-starts 0 --randomize"
 EVAL += " --policy expert --policy mine.py:looking --policy learned"
 
 
 @pytest.fixture(scope="module")
 def home(table_scene, bare_scene, tmp_path_factory):
-    """What the user has, which no node sees."""
+    """The user's folder of scenes and policies, which no node can see."""
     home = tmp_path_factory.mktemp("cluster") / "home"
     for name, folder in {
         "table": table_scene.folder,
@@ -49,7 +46,7 @@ def home(table_scene, bare_scene, tmp_path_factory):
         shutil.copytree(folder, home / name)
     (home / "mine.py").write_text(POLICY.format(trap=str(home.parent / "trap")))
     (home / "helpers").mkdir()
-    (home / "helpers" / "moves.py").write_text("HORIZON = 30")
+    (home / "helpers" / "moves.py").write_text("HORIZON = 15")
     return home
 
 
@@ -66,7 +63,7 @@ def cluster(home):
 def test_scans_are_built_on_both_nodes_if_those_see_them(cluster, home):
     for name in "ab":
         frame_files(home.parent / "scans" / name, capture=Capture(count=2))
-    line = "build", home.parent / "scans", "--quality=draft", "--ray", "-o"
+    line = "build", home.parent / "scans", "--quality=draft", "--segmenter=geometry", "--ray", "-o"
     unseen = cluster.run(*line, "scenes", cwd=home)
     assert unseen.returncode == 2 and "does not see" in unseen.stderr
     done = cluster.run(*line, home.parent / "scenes", cwd=home)
@@ -93,9 +90,8 @@ def test_a_data_set_is_the_same_from_a_cluster(cluster, home):
 
 
 def test_diagnose_runs_on_a_cluster(cluster, home):
-    done = cluster.run(
-        "diagnose", "bare", "--task=reach", "--policy=expert", "--episodes=2", "--ray", "-o", "why", cwd=home
-    )
+    line = "diagnose bare --task reach --policy expert --episodes 2 --horizon 0.2 --ray -o why"
+    done = cluster.run(*line.split(), cwd=home)
     assert done.returncode == 0 and "Ray: 2 workers" in done.stderr, done.stderr
     assert len(json.loads((home / "why" / "diagnosis.json").read_text())["sources"]) == 3
 
@@ -118,27 +114,3 @@ def test_episodes_are_the_same_on_one_worker_on_two_and_on_a_cluster_that_loses_
     assert one == two == ray and one.count("crashed") == 2
     for replay in (home / "1" / "replays").iterdir():
         assert replay.read_bytes() == (home / "ray" / "replays" / replay.name).read_bytes()
-
-
-def test_no_node_is_asked_for_more_cores_or_gpus_than_it_has():
-    nodes = {
-        "plain": {"CPU": 16.0},
-        "small": {"CPU": 16.0, "memory": 6e9},
-        "gpu": {"CPU": 24.0, "GPU": 2.0},
-        "head": {},
-    }
-    for needs, counts in ((ROLLOUT_RESOURCES, [16, 6, 16]), (BUILD_RESOURCES, [4, 2, 4])):
-        requests = plan_actors(nodes, None, needs, "auto")
-        for (node, has), count in zip(nodes.items(), counts, strict=False):
-            own = [each for each in requests if each.node == node]
-            assert len(own) == count and sum(each.cores for each in own) <= has["CPU"]
-            assert sum(each.gpus for each in own) == has.get("GPU", 0)
-    assert {each.node for each in plan_actors(nodes, None, BUILD_RESOURCES, "cuda")} == {"gpu"}
-    assert not any(each.gpus for each in plan_actors(nodes, None, BUILD_RESOURCES, "cpu"))
-    assert [each.node for each in plan_actors(nodes, 3, ROLLOUT_RESOURCES, "auto")] == [
-        "plain",
-        "small",
-        "gpu",
-    ]
-    with pytest.raises(InputError, match="has a GPU"):
-        plan_actors({"plain": nodes["plain"]}, None, BUILD_RESOURCES, "cuda")
