@@ -95,7 +95,7 @@ def _diagnose_source(out: Path, scene: Path, policy: Path, episodes: list[Episod
     """Write the episodes as a real log, with metrics if `measured`, and return the diagnosed source."""
     rows = [
         {"success": int(each.success), "failure": each.failure}
-        | ({"duration_s": len(each.actions) / each.control.rate, **each.gauges} if measured else {})
+        | ({"duration_s": len(each.actions) / each.control.rate, **each.metrics} if measured else {})
         for each in episodes
     ]
     write_csv(out / "planted.csv", rows)

@@ -72,8 +72,10 @@ def second_worker(data: Path, out: Path) -> Rows:
 def memory(data: Path, out: Path) -> Rows:
     """Tabulate median resident memory over each interval of a long, randomized evaluation with cameras."""
     yield ["After episodes", "The command", "Its two workers"]
-    shutil.rmtree(folder := out / "long-run", ignore_errors=True)
-    (journal := get_journal_path(folder)).unlink(missing_ok=True)
+    folder = out / "long-run"
+    journal = get_journal_path(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+    journal.unlink(missing_ok=True)
     policy = f"{ChunkedCameraPolicy.__module__}:{ChunkedCameraPolicy.__name__}"
     arguments = (
         "eval",

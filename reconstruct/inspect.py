@@ -73,7 +73,7 @@ class ScanPreview:
     colors: np.ndarray  # (N, 3), from 0 to 1
     cameras: np.ndarray  # (V, 4, 4)
 
-    def unseen_sides(self) -> list[str]:
+    def list_unseen_sides(self) -> list[str]:
         x, y, z = self.cameras[:, :3, 3].T
         elevations, azimuths = np.arctan2(z, np.hypot(x, y)), np.arctan2(x, -y)
         side_azimuths = 2 * np.pi * np.arange(len(SIDES)) / len(SIDES)
@@ -130,7 +130,7 @@ def _inspect(scan: Scan) -> tuple[ScanSummary, ScanPreview | None]:
         poses="tracked" if scan.poses is None else "given",
         camera_travel_m=None if poses is None else measure_path_extent(poses),
         depth_mismatch=mismatch,
-        unseen_sides=None if preview is None else preview.unseen_sides(),
+        unseen_sides=None if preview is None else preview.list_unseen_sides(),
         warnings=[warning.text for warning in warnings],
     )
     return summary, preview

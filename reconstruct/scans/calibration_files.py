@@ -219,8 +219,10 @@ def _load_record(path: Path) -> Any:
         return _load_xml(path)
     if suffix == ".npz":
         return {name: read_archived_array(path, name).tolist() for name in list_arrays(path)}
-    if suffix == ".json" and not isinstance(record := parse_json(path), list):
-        return record
+    if suffix == ".json":
+        record = parse_json(path)
+        if not isinstance(record, list):
+            return record
     try:
         if suffix == ".json":
             numbers = np.array(record, float).ravel()

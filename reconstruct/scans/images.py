@@ -51,7 +51,7 @@ class ImageSource(Protocol):
     def pixels(self) -> np.ndarray:
         """Return the stored values with shape (H, W) or (H, W, channels), in RGB order."""
 
-    def checked_size(self) -> Size:
+    def read_size(self) -> Size:
         """Return a color image's (width, height), after a quick check that it can be decoded."""
 
 
@@ -79,7 +79,7 @@ class ImageFile:
         with _translate_decode_errors(self.path):
             return _read_exr(self.path) if suffix == ".exr" else _read_array(self.path)
 
-    def checked_size(self) -> Size:
+    def read_size(self) -> Size:
         """Return the image's (width, height), after a quick check for damage that avoids a full decode."""
         with _translate_decode_errors(self.path), Image.open(self.path) as image:
             size = check_size(image.size, self.path)

@@ -209,7 +209,7 @@ def _check_images(entry: FrameEntry) -> _ImageInfo | BrokenFrameError:
             return BrokenFrameError(images.depth.path, "holds no depth (every pixel is unknown)")
         if confidence is not None and confidence.shape != depth.shape:
             return BrokenFrameError(images.depth.path, "is not the size of its confidence image")
-        color_size = images.color.checked_size() if images.color else None
+        color_size = images.color.read_size() if images.color else None
         return _ImageInfo((depth.shape[1], depth.shape[0]), color_size, unit)
     except BrokenFrameError as error:
         # Return a new error, since the raised one's traceback keeps the decoded images in memory.

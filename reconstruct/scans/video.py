@@ -99,5 +99,5 @@ class VideoFrame:
     def pixels(self) -> np.ndarray:
         return self.video.read(self.number)
 
-    def checked_size(self) -> Size:
+    def read_size(self) -> Size:
         return self.video.size

@@ -35,8 +35,8 @@ class BuildInputs:
         digests = {"version": version("simbridge"), "name": hash_value(get_scan_name(scan))}
         for name, value in settings.items():
             is_path = name in FILE_SETTINGS and isinstance(value, str | PathLike)
-            if is_path and isfile(path := Path(value).expanduser()):  # noqa: PTH113  # pathlib's may raise.
-                files[name] = path
+            if is_path and isfile(Path(value).expanduser()):  # noqa: PTH113  # pathlib's may raise.
+                files[name] = Path(value).expanduser()
             elif name == "masks" and value is not None:
                 folder = Path(value).expanduser()
                 files |= {f"masks/{path.relative_to(folder)}": path for path in walk_files(folder, [])}
@@ -54,7 +54,8 @@ class BuildInputs:
 
     def describe_changes(self, record: Mapping[str, Any]) -> list[str]:
         """Return phrases that say how these inputs differ from a stored `record`, or [] if they do not."""
-        if not isinstance(earlier := record.get("settings"), dict):
+        earlier = record.get("settings")
+        if not isinstance(earlier, dict):
             return ["it is not known what it was built from"]
         names = [name for name in self.settings | earlier if self.settings.get(name) != earlier.get(name)]
         if names:

@@ -80,10 +80,10 @@ def describe_mass(mass: PhysicalValue[float]) -> str:
     """Format a mass for display, as in "210 g (assumed, 70 to 500 g)"."""
     unit, per_kilogram = ("g", 1000) if mass.value < 1 else ("kg", 1)
 
-    def rounded(kilograms: float, digits: int) -> str:
+    def to_text(kilograms: float, digits: int) -> str:
         return np.format_float_positional(per_kilogram * kilograms, digits, fractional=False, trim="-")
 
     if mass.source != "assumed" or mass.range is None:
-        return f"{rounded(mass.value, 3)} {unit} ({mass.source})"
+        return f"{to_text(mass.value, 3)} {unit} ({mass.source})"
     low, high = get_mass_range(mass)
-    return f"{rounded(mass.value, 2)} {unit} (assumed, {rounded(low, 2)} to {rounded(high, 2)} {unit})"
+    return f"{to_text(mass.value, 2)} {unit} (assumed, {to_text(low, 2)} to {to_text(high, 2)} {unit})"

@@ -134,7 +134,8 @@ def _split_polygon(polygon: shapely.Polygon) -> list[shapely.Polygon]:
 def _join_convex(pieces: list[shapely.Polygon]) -> list[shapely.Polygon]:
     """Merge pairs of pieces for as long as the union of some pair is convex."""
     for one, other in combinations(pieces, 2):
-        if _is_convex(both := shapely.union(one, other)):
+        both = shapely.union(one, other)
+        if _is_convex(both):
             return _join_convex([both.convex_hull, *(piece for piece in pieces if piece not in (one, other))])
     return pieces
 

@@ -108,7 +108,7 @@ def prepare_frames(
 
     frames = FrameSet(views, held_out, references, [read_requested(images) for images in requested])
 
-    def streamed() -> Iterator[DepthView]:
+    def stream_views() -> Iterator[DepthView]:
         # Together they weigh no more than the keyframes, so fusion's thresholds mean the same in any scan.
         weight = np.float32(min(len(views) / len(selection.streamed), 1))
         loaded = prefetch_map(read, selection.streamed)
@@ -116,7 +116,7 @@ def prepare_frames(
             if aligned := refiner.refine_view(view, links=1):
                 yield replace(aligned, confidence=weight * aligned.confidence, color=None)
 
-    further = streamed() if selection.streamed else iter(())
+    further = stream_views() if selection.streamed else iter(())
     return PreparedScan(frames, further, local_from_scan, depth, mismatch or 0.0, scan, registration)
 
 

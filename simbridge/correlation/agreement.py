@@ -180,7 +180,8 @@ def _estimate_design_effect(tasks: Sequence[RatePairs]) -> DesignEffect:
     errors = [{name: sim.value - real.value for name, (sim, real) in pairs.items()} for pairs in tasks]
     products = scale = shared = freedom = 0.0
     for one, other in combinations(errors, 2):
-        if len(names := [name for name in one if name in other]) > 1:
+        names = [name for name in one if name in other]
+        if len(names) > 1:
             x, y = (np.array([side[name] for name in names]) for side in (one, other))
             products += float((x - x.mean()) @ (y - y.mean()))
             scale += len(names) * float(x.var() + y.var()) / 2

@@ -135,7 +135,7 @@ def _run_mcmc(sums: _SufficientStats, rng: np.random.Generator, draws: int) -> n
     if tasks == 1:  # A single task has no shared level to sample.
         center, shared = states, shared + task_variance
 
-    def accepted(gain: np.ndarray) -> np.ndarray:
+    def accept_moves(gain: np.ndarray) -> np.ndarray:
         return np.asarray(-rng.standard_exponential(gain.shape) < gain)
 
     current = _compute_likelihood(states, sums)[0]
@@ -145,13 +145,13 @@ def _run_mcmc(sums: _SufficientStats, rng: np.random.Generator, draws: int) -> n
         shift = _propose_step(states.mean(2, keepdims=True), rng)
         proposed = _compute_likelihood(states + shift, sums)[0]
         prior = -shift * (center - prior_mean + shift / 2) / shared
-        moved = accepted((proposed - current).sum(1, keepdims=True) + prior.sum(0))
+        moved = accept_moves((proposed - current).sum(1, keepdims=True) + prior.sum(0))
         shift *= moved
         states, center, current = states + shift, center + shift, np.where(moved, proposed, current)
         if tasks > 1:
             shift = _propose_step(states - center, rng)
             proposed = _compute_likelihood(states + shift, sums)[0]
-            moved = accepted(
+            moved = accept_moves(
                 proposed - current - (shift * (states - center + shift / 2) / task_variance).sum(0)
             )
             states, current = states + shift * moved, np.where(moved, proposed, current)

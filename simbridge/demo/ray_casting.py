@@ -147,13 +147,13 @@ def _bake_lighting(
     points[0], points[-1] = 0.9 * points[0] + 0.1 * points[1], 0.9 * points[-1] + 0.1 * points[-2]
     normals = _normalize(np.cross(*np.gradient(points, axis=(0, 1))))
 
-    def unblocked(directions: np.ndarray) -> np.ndarray:
+    def measure_visibility(directions: np.ndarray) -> np.ndarray:
         rays = np.concatenate(np.broadcast_arrays(points + 5e-4 * normals, directions), axis=-1)
         blocked = casters.test_occlusions(o3d.core.Tensor(rays.astype(np.float32))).numpy()
         return ndimage.gaussian_filter(1 - blocked.mean(axis=0), 1.3)
 
-    lamp = unblocked(TO_LAMP + LAMP_SPREAD_RAD * rng.standard_normal((LAMP_RAYS, *points.shape)))
-    sky = unblocked(normals + _normalize(rng.standard_normal((SKY_RAYS, *points.shape))))
+    lamp = measure_visibility(TO_LAMP + LAMP_SPREAD_RAD * rng.standard_normal((LAMP_RAYS, *points.shape)))
+    sky = measure_visibility(normals + _normalize(rng.standard_normal((SKY_RAYS, *points.shape))))
     lamp *= np.maximum(normals @ TO_LAMP, 0)
     sky = 0.35 + 0.65 * sky  # What blocks the sky also reflects some light.
     light = (lamp[..., None] * LAMP_COLOR + sky[..., None] * SKY_COLOR) ** (1 / GAMMA)

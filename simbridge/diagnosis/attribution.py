@@ -108,7 +108,7 @@ def _compute_signature(sample: Sample) -> _Signature:
     complete = [episode for episode in sample.episodes if episode.is_complete]
     kinds = Counter(episode.physical_failure for episode in complete)
     failures = [kinds[name] + len(sample.errors) / len(PHYSICAL_FAILURES) for name in PHYSICAL_FAILURES]
-    values = [[episode.gauges[name] for episode in complete] or [np.nan] for name in EPISODE_METRICS]
+    values = [[episode.metrics[name] for episode in complete] or [np.nan] for name in EPISODE_METRICS]
     values.append([len(e.actions) / e.control.rate for e in complete if e.success] or [np.nan])
     shares = np.array([sample.successes, *failures]) / len(sample.episodes)
     return _Signature(shares, *(np.array([reduce(own) for own in values]) for reduce in (np.mean, np.std)))

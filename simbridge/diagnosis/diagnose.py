@@ -53,7 +53,7 @@ class Diagnosis:
                 for entry in sensitivity.unranked
             ],
             "as_logged": {source: sample.to_dict() for source, sample in self.as_logged.items()},
-            "finding": self.finding(),
+            "finding": self.describe_verdict(),
             "verdict": self.verdict and asdict(self.verdict),
             "warnings": self.warnings(),
         }
@@ -92,7 +92,7 @@ class Diagnosis:
     def _samples(self) -> list[tuple[str, Sample]]:
         return [*self.sensitivity.list_samples(), *self.as_logged.items()]
 
-    def finding(self) -> list[str]:
+    def describe_verdict(self) -> list[str]:
         """Return the verdict as sentences, without its evidence."""
         if (verdict := self.verdict) is None:
             lacking = " and ".join(list_missing_samples(self.sensitivity))
@@ -120,7 +120,7 @@ class Diagnosis:
             lines += ["", "policy errors"]
             lines += [f"{name:<24}  {sample.errors_in_words} ({sample.amount})" for name, sample in broken]
         if self.log:
-            lines += ["", *self.finding()]
+            lines += ["", *self.describe_verdict()]
         if self.verdict:
             lines += [*(f"  {line}" for line in self.verdict.evidence), *self.verdict.doubts]
         return "\n".join(lines + self.warnings())

@@ -21,9 +21,10 @@ from simbridge.rollout.episode import Episode, SceneTask, Trial
 
 HEADER = b'{"simbridge": "episodes", "format_version": 1}\n'
 JSON_FIELDS = (
-    *("success", "progress", "conditions", "physical_failure", "gauges"),
+    *("success", "progress", "conditions", "physical_failure"),
     *("shortcut", "excess", "still_progressing", "start"),
 )
+METRICS_KEY = "gauges"  # The name of `Episode.metrics` in format version 1.
 
 
 def get_journal_path(out: Path) -> Path:
@@ -82,7 +83,7 @@ class Journal:
             return None
         if error and error.kind == "hung" and entry["timeout"] != self._timeout:
             return None
-        plain = {name: entry[name] for name in JSON_FIELDS}
+        plain = {name: entry[name] for name in JSON_FIELDS} | {"metrics": entry[METRICS_KEY]}
         control = ControlMode(*entry["control"])
         return Episode(trial, actions=np.array(entry["actions"]), control=control, error=error, **plain)
 
@@ -95,6 +96,7 @@ class Journal:
             return
         trial, error = episode.trial, episode.error
         entry: dict[str, Any] = {name: getattr(episode, name) for name in JSON_FIELDS} | {
+            METRICS_KEY: episode.metrics,
             "key": self.key(trial),
             "policy": trial.policy,
             "is_verifiable": self._is_verifiable(trial),

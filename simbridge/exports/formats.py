@@ -1,12 +1,12 @@
 """List the scene export formats, and dispatch to their writers."""
 
-from importlib import import_module
+from collections.abc import Callable
 from pathlib import Path
 
+from reconstruct.core.errors import unknown_name_error
 from reconstruct.runtime.atomic_output import open_draft_folder
 from reconstruct.runtime.extras import require_extra
 
-# Each format has a module of the same name, with a function `write_<name>`.
 SCENE_FORMATS = ("mjcf", "usd", "glb", "splats")
 
 
@@ -18,7 +18,28 @@ def export_scene(scene: Path, to: str, out: Path) -> Path:
 
     manifest = read_manifest(scene)
     with require_extra("export", f"--to {to}"):
-        write = getattr(import_module(f"simbridge.exports.{to}"), f"write_{to}")
+        write = _import_writer(to)
     with open_draft_folder(out, f"{to} export") as folder, report_if_slow(f"Exporting to {to}"):
         name = write(scene, manifest, folder).name
     return out / name
+
+
+def _import_writer(to: str) -> Callable[..., Path]:
+    """Import only the chosen format's writer, since some need an optional dependency."""
+    if to == "mjcf":
+        from simbridge.exports.mjcf import write_mjcf
+
+        return write_mjcf
+    if to == "usd":
+        from simbridge.exports.usd import write_usd
+
+        return write_usd
+    if to == "glb":
+        from simbridge.exports.glb import write_glb
+
+        return write_glb
+    if to == "splats":
+        from simbridge.exports.splats import write_splats
+
+        return write_splats
+    raise unknown_name_error("format", to, SCENE_FORMATS)

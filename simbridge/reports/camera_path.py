@@ -55,7 +55,7 @@ def write_path_plot(preview: ScanPreview, path: Path) -> None:
         axes.set(title=title, xlim=limits, ylim=limits, aspect="equal", xlabel="m", ylabel="m")
     front.set_ylim(-0.4 * extent, 1.6 * extent)
     degrees = 360 / len(SIDES)
-    for turn, side in enumerate(side for side in preview.unseen_sides() if side in SIDES):
+    for turn, side in enumerate(side for side in preview.list_unseen_sides() if side in SIDES):
         start = (SIDES.index(side) - 0.5) * degrees - 90
         label = "_" if turn else "Not seen from here"
         above.add_patch(

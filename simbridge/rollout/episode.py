@@ -52,7 +52,7 @@ class Episode:
     conditions: Mapping[str, float] = field(repr=False)
     physical_failure: str = ""  # One of `PHYSICAL_FAILURES`, if the episode failed.
     error: PolicyError | None = None  # An error by the policy makes the episode a failure.
-    gauges: Mapping[str, float] = field(default_factory=dict)  # The `EPISODE_METRICS`, if they were recorded.
+    metrics: Mapping[str, float] = field(default_factory=dict)  # The `EPISODE_METRICS`, if recorded.
     fault: InfrastructureError | None = None  # An episode with a fault is left out of every rate.
     shortcut: str = ""  # The reason why a goal state that was reached does not count.
     excess: str = ""  # A description of the action values that were far outside their bounds.

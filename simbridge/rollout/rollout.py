@@ -46,7 +46,7 @@ def run_rollout(
         env.interface.control,
         env.conditions,
         physical_failure="" if success else classifier.classify(),
-        gauges=metrics.compute() if metrics else {},
+        metrics=metrics.compute() if metrics else {},
         shortcut="" if success else env.episode.find_shortcut(),
         excess=_explain_excess(env, np.array(actions)),
         still_progressing=bool(env.timed_out_in_progress),

@@ -9,7 +9,7 @@ constexpr int kCaseWidth = 16;  // the number of triangles, then up to 15 edges,
 
 struct Cubes {
   const float* voxels;
-  const Index* neighbours;  // (blocks, 8): the block at each corner's offset, or -1
+  const Index* neighbors;  // (blocks, 8): the block at each corner's offset, or -1
   const int* table;         // (256, kCaseWidth)
   float min_confidence;
 
@@ -17,7 +17,7 @@ struct Cubes {
   SB_INLINE Index at_corner(Index voxel, int corner) const {
     const int x = int(voxel & 7) + (corner & 1), y = int(voxel >> 3 & 7) + (corner >> 1 & 1);
     const int z = int(voxel >> 6 & 7) + (corner >> 2);
-    const Index block = neighbours[voxel / kBlockVoxels * 8 + (x >> 3 | y >> 3 << 1 | z >> 3 << 2)];
+    const Index block = neighbors[voxel / kBlockVoxels * 8 + (x >> 3 | y >> 3 << 1 | z >> 3 << 2)];
     return block * kBlockVoxels + ((x & 7) | (y & 7) << 3 | (z & 7) << 6);
   }
 
@@ -51,7 +51,7 @@ struct Cubes {
     face_counts[voxel] = table[(code & 255) * kCaseWidth];
   }
 
-  // A vertex is 7 floats: position in voxels, colour, confidence.
+  // A vertex is 7 floats: position in voxels, color, confidence.
   SB_INLINE void write_vertex(Index voxel, int axis, Index key, float* vertex) const {
     const Index other = at_corner(voxel, 1 << axis);
     const float from = value(voxel, kDistance), to = value(other, kDistance);
@@ -88,5 +88,5 @@ struct Cubes {
 };
 
 #define SB_CUBES_PARAMETERS \
-  int count, const float *voxels, const Index *neighbours, const int *table, float min_confidence
-#define SB_CUBES Cubes{voxels, neighbours, table, min_confidence}
+  int count, const float *voxels, const Index *neighbors, const int *table, float min_confidence
+#define SB_CUBES Cubes{voxels, neighbors, table, min_confidence}

@@ -1,4 +1,4 @@
-// Projection of 3D Gaussians to 2D splats: activations, rigid motion, perspective and colour.
+// Projection of 3D Gaussians to 2D splats: activations, rigid motion, perspective and color.
 #pragma once
 #include "harmonics.h"
 #include "splat.h"
@@ -64,12 +64,12 @@ SB_INLINE Shape<T> load_shape(const Rows& rows, const GaussianArrays<const float
   return shape;
 }
 
-// A Gaussian in a camera's frame, with the projection linearised at its centre.
+// A Gaussian in a camera's frame, with the projection linearised at its center.
 template <class T>
 struct Placed {
   Mat3<T> camera_from_body;
-  Vec3<T> centre, axes[3];
-  T inverse_z, ray_x, ray_y;           // ray = centre / z
+  Vec3<T> center, axes[3];
+  T inverse_z, ray_x, ray_y;           // ray = center / z
   T held_x, held_y;                    // the ray, clamped to the margin around the image
   Vec3<T> along_u, along_v, along_z;   // how far each of the three axes reaches in u, in v and in depth
 };
@@ -82,11 +82,11 @@ SB_INLINE Placed<T> place(const Rows& rows, const Shape<T>& shape, const Project
   const float fx = pinhole[0], fy = pinhole[1], left = -0.5f - pinhole[2], top = -0.5f - pinhole[3];
   Placed<T> p;
   p.camera_from_body = {{m[0], m[1], m[2]}, {m[4], m[5], m[6]}, {m[8], m[9], m[10]}};
-  p.centre = p.camera_from_body.times(shape.mean) + Vec3<T>{m[3], m[7], m[11]};
+  p.center = p.camera_from_body.times(shape.mean) + Vec3<T>{m[3], m[7], m[11]};
   SB_UNROLL for (int k = 0; k < 3; ++k) p.axes[k] = p.camera_from_body.times(shape.axes[k]);
-  p.inverse_z = 1.0f / p.centre.z;
-  p.ray_x = p.centre.x * p.inverse_z;
-  p.ray_y = p.centre.y * p.inverse_z;
+  p.inverse_z = 1.0f / p.center.z;
+  p.ray_x = p.center.x * p.inverse_z;
+  p.ray_y = p.center.y * p.inverse_z;
   p.held_x = clamped_to(p.ray_x, (left - kFrustumMargin * in.width) / fx,
                         (left + (1.0f + kFrustumMargin) * in.width) / fx);
   p.held_y = clamped_to(p.ray_y, (top - kFrustumMargin * in.height) / fy,
@@ -100,7 +100,7 @@ SB_INLINE Placed<T> place(const Rows& rows, const Shape<T>& shape, const Project
 // Harmonics live in the body's frame, so the direction of view is turned into it.
 template <int kRest, class Rows, class T = typename Rows::Value>
 SB_INLINE Vec3<T> shade(const Rows& rows, const Placed<T>& p, const GaussianArrays<const float>& gaussians) {
-  const Vec3<T> d = p.camera_from_body.transposed_times(p.centre) * (1.0f / square_root(dot(p.centre, p.centre)));
+  const Vec3<T> d = p.camera_from_body.transposed_times(p.center) * (1.0f / square_root(dot(p.center, p.center)));
   T basis[kMaxRest];
   harmonics<kRest>(d.x, d.y, d.z, basis);
   Vec3<T> sum = load_vec3(rows, gaussians.sh_dc) * filled<T>(kHarmonicDC);
@@ -109,7 +109,7 @@ SB_INLINE Vec3<T> shade(const Rows& rows, const Placed<T>& p, const GaussianArra
           clamped_to(sum.z + 0.5f, 0.0f, kBrightest)};
 }
 
-// Fills in all but colour and body. A NaN anywhere fails a comparison and so hides the splat.
+// Fills in all but color and body. A NaN anywhere fails a comparison and so hides the splat.
 template <class T>
 SB_INLINE void outline(const Placed<T>& p, T opacity, const ProjectionInput& in, int view, T* splat) {
   const float* pinhole = in.pinholes + 4 * view;
@@ -122,7 +122,7 @@ SB_INLINE void outline(const Placed<T>& p, T opacity, const ProjectionInput& in,
   splat[kConicVV] = uu * inverse_determinant;
   // The Gaussian's expected depth given the pixel: for a flat disc, the disc's own plane.
   const T zu = dot(p.along_z, p.along_u), zv = dot(p.along_z, p.along_v);
-  splat[kDepth] = p.centre.z;
+  splat[kDepth] = p.center.z;
   splat[kSlopeU] = splat[kConicUU] * zu + splat[kConicUV] * zv;
   splat[kSlopeV] = splat[kConicUV] * zu + splat[kConicVV] * zv;
   splat[kOpacity] = opacity;
@@ -131,7 +131,7 @@ SB_INLINE void outline(const Placed<T>& p, T opacity, const ProjectionInput& in,
   const T v = splat[kV] = pinhole[1] * p.ray_y + pinhole[3];
   const T extent_u = splat[kExtentU] = square_root(2.0f * reach * uu);
   const T extent_v = splat[kExtentV] = square_root(2.0f * reach * vv);
-  const auto visible = p.centre.z > kNearPlane && inverse_determinant > 0.0f && p.inverse_z > 0.0f &&
+  const auto visible = p.center.z > kNearPlane && inverse_determinant > 0.0f && p.inverse_z > 0.0f &&
                        u + extent_u >= 0.0f && u - extent_u <= float(in.width - 1) &&
                        v + extent_v >= 0.0f && v - extent_v <= float(in.height - 1);
   splat[kReach] = visible ? reach : T{};

@@ -13,10 +13,10 @@ struct GradientOutput {
 #define SB_GRADIENT_OUTPUT \
   GradientOutput { {d_means, d_log_scales, d_wxyz, d_opacity_logits, d_sh_dc, d_sh_rest}, weights, pulls }
 
-// The gradient with respect to a Gaussian's centre and axes, in the camera's frame.
+// The gradient with respect to a Gaussian's center and axes, in the camera's frame.
 template <class T>
 struct PlacedGradient {
-  Vec3<T> centre, axes[3];
+  Vec3<T> center, axes[3];
 };
 
 template <class T>
@@ -55,18 +55,18 @@ SB_INLINE void add_where(Condition condition, Vec3<T>& sum, Vec3<T> term) {
 }
 
 template <int kRest, class Rows, class Condition, class T = typename Rows::Value>
-SB_INLINE void shade_backward(const Rows& rows, const Placed<T>& p, const float* sh_rest, Vec3<T> d_colour,
+SB_INLINE void shade_backward(const Rows& rows, const Placed<T>& p, const float* sh_rest, Vec3<T> d_color,
                               Condition seen, GradientSum<kRest, T>& sum) {
-  add_where(seen, sum.dc, d_colour * filled<T>(kHarmonicDC));
+  add_where(seen, sum.dc, d_color * filled<T>(kHarmonicDC));
   if constexpr (kRest > 0) {
-    const T inverse_distance = 1.0f / square_root(dot(p.centre, p.centre)), one = filled<T>(1.0f);
-    const Vec3<T> d = p.camera_from_body.transposed_times(p.centre) * inverse_distance;
+    const T inverse_distance = 1.0f / square_root(dot(p.center, p.center)), one = filled<T>(1.0f);
+    const Vec3<T> d = p.camera_from_body.transposed_times(p.center) * inverse_distance;
     Dual<T> basis[kMaxRest];
     harmonics<kRest>(Dual<T>{d.x, {one, T{}, T{}}}, Dual<T>{d.y, {T{}, one, T{}}}, Dual<T>{d.z, {T{}, T{}, one}}, basis);
     Vec3<T> d_direction{};
     SB_UNROLL for (int k = 0; k < kRest; ++k) {
-      add_where(seen, sum.rest[k], d_colour * basis[k].value);
-      d_direction = d_direction + basis[k].slope * dot(d_colour, load_vec3(rows, sh_rest, 3 * kRest, 3 * k));
+      add_where(seen, sum.rest[k], d_color * basis[k].value);
+      d_direction = d_direction + basis[k].slope * dot(d_color, load_vec3(rows, sh_rest, 3 * kRest, 3 * k));
     }
     add_where(seen, sum.mean, (d_direction - d * dot(d, d_direction)) * inverse_distance);
   }
@@ -98,13 +98,13 @@ SB_INLINE void store_gradient(const Rows& rows, const Shape<T>& shape, const Gra
   rows.store(sum.pull, out.pulls);
 }
 
-// Adds all but the colour's share of one view's moments `m`, and returns the gradient of the splat's colour.
+// Adds all but the color's share of one view's moments `m`, and returns the gradient of the splat's color.
 template <int kRest, class T>
 SB_INLINE Vec3<T> add_outline_gradient(const Placed<T>& p, const T* splat, const T* m, const float* pinhole,
                                        GradientSum<kRest, T>& sum) {
   const auto seen = m[kWeight] > 0.0f;
   const PlacedGradient<T> d = outline_backward(p, splat, m, pinhole);
-  add_where(seen, sum.mean, p.camera_from_body.transposed_times(d.centre));
+  add_where(seen, sum.mean, p.camera_from_body.transposed_times(d.center));
   Vec3<T> torque{};
   SB_UNROLL for (int k = 0; k < 3; ++k) {
     sum.log_scales[k] += seen ? dot(d.axes[k], p.axes[k]) : T{};

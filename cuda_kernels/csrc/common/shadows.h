@@ -1,6 +1,6 @@
 // Soft shadows of convex hulls, under one wide lamp and an even sky.
 //
-// A caster is a row of kCasterFloats: its body, the centre and radius of a ball around it, the radius of one
+// A caster is a row of kCasterFloats: its body, the center and radius of a ball around it, the radius of one
 // inside it, and kHullPlanes planes (a unit normal and an offset), all in its body's frame. Body 0 is the world.
 // Images are shaded on a lattice of every kShadeStep-th pixel, and interpolated within each surface.
 #pragma once
@@ -127,11 +127,11 @@ struct Casters {
     for (const float* caster = casters; caster < casters + caster_count * kCasterFloats; caster += kCasterFloats) {
       if (int(caster[0]) == own_body) continue;
       const Pose pose(poses + 12 * int(caster[0]));
-      const Point to_centre = pose.turn.times(point_at(caster + 1)) + pose.shift - point;
-      const float radius = caster[4], along = dot(to_centre, to_lamp), reach = radius + light[3] * (along + radius);
-      const bool in_beam = along > -radius && dot(to_centre, to_centre) - along * along < reach * reach;
+      const Point to_center = pose.turn.times(point_at(caster + 1)) + pose.shift - point;
+      const float radius = caster[4], along = dot(to_center, to_lamp), reach = radius + light[3] * (along + radius);
+      const bool in_beam = along > -radius && dot(to_center, to_center) - along * along < reach * reach;
       const float highest = radius * sky_height(kSkySamples - 1);
-      const Point from_sky = to_centre - up * highest;
+      const Point from_sky = to_center - up * highest;
       const bool near = own_body == 0 && dot(from_sky, from_sky) < (radius + highest) * (radius + highest);
       if (!in_beam && !near) continue;
       const Clearances hull(caster, pose.turn.transposed_times(point - pose.shift));

@@ -10,24 +10,24 @@ constexpr float kFrustumMargin = 0.15f;      // of the image's size; the project
 constexpr float kMinAlpha = 1.0f / 255.0f;   // fainter than this, a splat does not touch a pixel
 constexpr float kMaxAlpha = 0.99f;           // keeps 1 / (1 - alpha) finite in the backward pass
 constexpr float kMinTransmittance = 1e-3f;   // a pixel is finished: the rest is a quarter of an 8-bit step
-constexpr float kBrightest = 1e4f;           // an infinite colour times a weight of 0 would spoil other pixels
+constexpr float kBrightest = 1e4f;           // an infinite color times a weight of 0 would spoil other pixels
 
 constexpr int kSplatFloats = 16;
 
 enum SplatField {
   kReach,                            // the largest power at which alpha >= kMinAlpha; 0 if not visible
-  kU, kV,                            // centre, in pixels
+  kU, kV,                            // center, in pixels
   kExtentU, kExtentV,                // half the size of the box around that ellipse
-  kDepth, kSlopeU, kSlopeV,          // depth at a pixel = depth + slope . (pixel - centre)
+  kDepth, kSlopeU, kSlopeV,          // depth at a pixel = depth + slope . (pixel - center)
   kConicUU, kConicUV, kConicVV,      // inverse of the covariance in the image
   kOpacity, kRed, kGreen, kBlue, kBody
 };
 
-// Sums over a splat's pixels, from which the gradient of its Gaussian follows. With d = pixel - centre,
+// Sums over a splat's pixels, from which the gradient of its Gaussian follows. With d = pixel - center,
 // q = alpha dL/dalpha, w the blending weight and g = dL/d(blended depth):
 enum Moment {
   kQ, kQU, kQV, kQUU, kQUV, kQVV,    // q, q d, q d d'
-  kWRed, kWGreen, kWBlue,            // w dL/dcolour
+  kWRed, kWGreen, kWBlue,            // w dL/dcolor
   kWG, kWGU, kWGV,                   // w g, w g d
   kWeight,                           // w: the splat's total blending weight
   kPull,                             // |q|: the densification score
@@ -41,7 +41,7 @@ SB_INLINE T power_at(const float* splat, T du, T dv) {
 }
 
 // Whether the splat touches the box of pixels from (left, top) to (right, bottom), exactly. The power is
-// convex, so its least value lies on one of the two lines through the box's point nearest the centre.
+// convex, so its least value lies on one of the two lines through the box's point nearest the center.
 template <class T>
 SB_INLINE auto touches(const float* splat, T left, T top, T right, T bottom) {
   const T u0 = left - splat[kU], u1 = right - splat[kU], v0 = top - splat[kV], v1 = bottom - splat[kV];

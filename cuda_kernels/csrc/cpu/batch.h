@@ -20,7 +20,7 @@ struct SplatSource {
   }
 };
 
-// With d = pixel - centre, log2(alpha) = peak + uu du du + uv du dv + vv dv dv. (u, v) is from the tile's corner.
+// With d = pixel - center, log2(alpha) = peak + uu du du + uv du dv + vv dv dv. (u, v) is from the tile's corner.
 struct ReadySplat {
   float u, v, peak, uu, uv, vv, red, green, blue, depth, slope_u, slope_v, body;
 

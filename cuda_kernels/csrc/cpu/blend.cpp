@@ -1,4 +1,4 @@
-// Forward blending for training, with one task for each tile. Colour is (views, 3, height, width).
+// Forward blending for training, with one task for each tile. Color is (views, 3, height, width).
 #include "blend.h"
 
 void blend(SB_LIST_PARAMETERS, uint64_t* masks, float red, float green, float blue, float* color, float* opacity,

@@ -19,7 +19,7 @@ struct Images {
   SB_INLINE PixelGradients along_row(const Tile& tile, int x, int y) const {
     const int count = y < tile.rows ? tile.columns - x : 0;
     if (count <= 0) return PixelGradients();
-    const Index grey = tile.view * tile.plane + tile.pixel(x, y), red = grey + 2 * tile.view * tile.plane;
+    const Index gray = tile.view * tile.plane + tile.pixel(x, y), red = gray + 2 * tile.view * tile.plane;
     const Index green = red + tile.plane, blue = green + tile.plane;
     const auto at = [=](const float* image, Index place) { return load_some(image + place, count); };
     PixelGradients p = {lane_numbers() < count ? filled<Lanes>(1.0f) : Lanes{},
@@ -27,10 +27,10 @@ struct Images {
                         at(d_color, red),
                         at(d_color, green),
                         at(d_color, blue),
-                        at(d_blended_depth, grey),
-                        at(d_opacity, grey)};
+                        at(d_blended_depth, gray),
+                        at(d_opacity, gray)};
     p.behind = at(color, red) * p.d_red + at(color, green) * p.d_green + at(color, blue) * p.d_blue +
-               at(opacity, grey) * p.d_opacity + at(blended_depth, grey) * p.d_depth;
+               at(opacity, gray) * p.d_opacity + at(blended_depth, gray) * p.d_depth;
     return p;
   }
 

@@ -113,7 +113,7 @@ class Group {
     return load_shape(ColumnRows(), input.gaussians);
   }
 
-  SB_INLINE void read_colours() { columns_.sh_dc.read(all_.sh_dc, rows_), columns_.sh_rest.read(all_.sh_rest, rows_); }
+  SB_INLINE void read_colors() { columns_.sh_dc.read(all_.sh_dc, rows_), columns_.sh_rest.read(all_.sh_rest, rows_); }
 
  private:
   const GaussianArrays<const float>& all_;

@@ -11,14 +11,14 @@
 constexpr int kTile = 32;         // pixels; 64 patches of 4 x 4, so a 64-bit mask covers a tile
 constexpr int kRun = 2048;        // Gaussians that one task projects and sorts into tiles
 constexpr int kWidestLanes = 16;  // arrays of splats are padded to a multiple of this
-constexpr int kLossStrip = 120;   // rows that one task of the colour loss covers
+constexpr int kLossStrip = 120;   // rows that one task of the color loss covers
 
 // lists.h describes these arrays. Each entry's mask has a bit for each patch of its tile that it was drawn on.
 #define SB_LAYOUT_PARAMETERS int view_count, int count, int width, int height
 #define SB_LAYOUT Layout{view_count, count, width, height}
 #define SB_LIST_PARAMETERS \
   SB_LAYOUT_PARAMETERS, const float *splats, const Index *tile_starts, uint64_t *entries
-// Colour is (views, height, width, 3).
+// Color is (views, height, width, 3).
 #define SB_PICTURE_PARAMETERS float red, float green, float blue, unsigned char *rgb, float *depth, int *ids
 
 void project(SB_PROJECTION_PARAMETERS, Index most_entries, float* splats, int* spans, Index* cells, Index* tile_starts);

@@ -16,12 +16,12 @@ SB_INLINE bool all_outside(const ProjectionInput& in, int view) {
   ball.mean = load_vec3(rows, in.gaussians.means);
   ball.axes[0] = {radius, none, none}, ball.axes[1] = {none, radius, none}, ball.axes[2] = {none, none, radius};
   const Placed<Lanes> p = place(rows, ball, in, view);
-  const auto beyond = [](Lanes centre, Vec3<Lanes> along, int side) {
-    const Lanes gap = at_least(-centre, centre - float(side - 1)) - 1.0f;
+  const auto beyond = [](Lanes center, Vec3<Lanes> along, int side) {
+    const Lanes gap = at_least(-center, center - float(side - 1)) - 1.0f;
     return bits_of(gap > 0.0f) & bits_of(gap * gap > 2.0f * kMostReach * (dot(along, along) + kDilation));
   };
   const float* pinhole = in.pinholes + 4 * view;
-  return (bits_of(p.centre.z < 0.5f * kNearPlane) | beyond(pinhole[0] * p.ray_x + pinhole[2], p.along_u, in.width) |
+  return (bits_of(p.center.z < 0.5f * kNearPlane) | beyond(pinhole[0] * p.ray_x + pinhole[2], p.along_u, in.width) |
           beyond(pinhole[1] * p.ray_y + pinhole[3], p.along_v, in.height)) == kEveryLaneBit;
 }
 
@@ -52,9 +52,9 @@ void project_group(const ProjectionInput& in, const Layout& layout, int view, Ro
   Lanes* splat = columns.values;
   outline(placed, shape.opacity, in, view, splat);
   if (!any_of(splat[kReach] > 0.0f)) return;
-  group.read_colours();
-  const Vec3<Lanes> colour = shade<kRest>(ColumnRows(), placed, group.input.gaussians);
-  splat[kRed] = colour.x, splat[kGreen] = colour.y, splat[kBlue] = colour.z;
+  group.read_colors();
+  const Vec3<Lanes> color = shade<kRest>(ColumnRows(), placed, group.input.gaussians);
+  splat[kRed] = color.x, splat[kGreen] = color.y, splat[kBlue] = color.z;
   splat[kBody] = to_float(LaneRows{0}.load(group.input.bodies));
   spans = spans_of(splat, layout);
   columns.write(splats, {rows.first, kLanes});

@@ -30,10 +30,10 @@ void group_backward(const ProjectionInput& in, const Layout& layout, RowRange ro
     const IntLanes seen = m.values[kWeight] > 0.0f;
     if (!any_of(seen)) continue;
     splat.read(splats, {layout.first_splat(view) + rows.first, kLanes});
-    group.read_colours();
+    group.read_colors();
     const Placed<Lanes> p = place(ColumnRows(), shape, group.input, view);
-    const Vec3<Lanes> d_colour = add_outline_gradient(p, splat.values, m.values, in.pinholes + 4 * view, sum);
-    shade_backward(ColumnRows(), p, group.input.gaussians.sh_rest, d_colour, seen, sum);
+    const Vec3<Lanes> d_color = add_outline_gradient(p, splat.values, m.values, in.pinholes + 4 * view, sum);
+    shade_backward(ColumnRows(), p, group.input.gaussians.sh_rest, d_color, seen, sum);
   }
   GaussianColumns<kRest> gradients;
   Columns<1> weights, pulls;

@@ -44,10 +44,10 @@ SB_KERNEL_FOR(4) blend(SB_LIST_PARAMETERS, const Footprint* footprints, const in
   const BlendedPixel pixel = blend_pixel(List::of(blockIdx.x, ends, lengths, entries), patch,
                                          [&](int number) { return footprints[Index(patch.view) * count + number]; });
   if (!patch.inside) return;
-  const Vec3<float> colour = pixel.over({red, green, blue});
-  color[patch.red] = colour.x, color[patch.red + patch.plane] = colour.y, color[patch.red + 2 * patch.plane] = colour.z;
-  opacity[patch.grey] = 1.0f - pixel.transmittance, blended_depth[patch.grey] = pixel.blended_depth;
-  depth[patch.grey] = pixel.solid_depth(), ids[patch.grey] = pixel.solid() ? bodies[pixel.number] : 0;
+  const Vec3<float> blended = pixel.over({red, green, blue});
+  color[patch.red] = blended.x, color[patch.red + patch.plane] = blended.y, color[patch.red + 2 * patch.plane] = blended.z;
+  opacity[patch.gray] = 1.0f - pixel.transmittance, blended_depth[patch.gray] = pixel.blended_depth;
+  depth[patch.gray] = pixel.solid_depth(), ids[patch.gray] = pixel.solid() ? bodies[pixel.number] : 0;
 }
 
 SB_INLINE unsigned char byte_of(float value) { return (unsigned char)(rintf(255.0f * clamped_to(value, 0.0f, 1.0f))); }
@@ -61,17 +61,17 @@ SB_KERNEL_FOR(5) draw(SB_LIST_PARAMETERS, const Footprint* footprints, const int
   const Patch patch(width, height);
   if (has_backdrop && !(touched[blockIdx.x] >> warp_number() & 1)) {
     if (!patch.inside) return;
-    const Index still = patch.grey - patch.view * patch.plane;
-    SB_UNROLL for (int channel = 0; channel < 3; ++channel) rgb[3 * patch.grey + channel] = still_rgb[3 * still + channel];
-    depth[patch.grey] = still_depth[still], ids[patch.grey] = 0;
+    const Index still = patch.gray - patch.view * patch.plane;
+    SB_UNROLL for (int channel = 0; channel < 3; ++channel) rgb[3 * patch.gray + channel] = still_rgb[3 * still + channel];
+    depth[patch.gray] = still_depth[still], ids[patch.gray] = 0;
     return;
   }
   const BlendedPixel pixel = blend_pixel(List::of(blockIdx.x, ends, lengths, entries), patch, [&](int number) {
     return *(number < still_count ? still_footprints + number : footprints + (Index(patch.view) * count + number - still_count));
   });
   if (!patch.inside) return;
-  const Vec3<float> colour = pixel.over({red, green, blue});
-  rgb[3 * patch.grey] = byte_of(colour.x), rgb[3 * patch.grey + 1] = byte_of(colour.y), rgb[3 * patch.grey + 2] = byte_of(colour.z);
-  depth[patch.grey] = pixel.solid_depth();
-  ids[patch.grey] = pixel.solid() && pixel.number >= still_count ? bodies[pixel.number - still_count] : 0;
+  const Vec3<float> blended = pixel.over({red, green, blue});
+  rgb[3 * patch.gray] = byte_of(blended.x), rgb[3 * patch.gray + 1] = byte_of(blended.y), rgb[3 * patch.gray + 2] = byte_of(blended.z);
+  depth[patch.gray] = pixel.solid_depth();
+  ids[patch.gray] = pixel.solid() && pixel.number >= still_count ? bodies[pixel.number - still_count] : 0;
 }

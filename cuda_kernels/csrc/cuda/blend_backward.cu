@@ -9,7 +9,7 @@
 constexpr int kRound = kWarp / kPatchHeight;  // splats
 
 struct BackwardBatch : Batch {
-  float2 centres[kWarp];                       // of the splats, from that of the patch
+  float2 centers[kWarp];                       // of the splats, from that of the patch
   float2 pairs[kRound][kWarp + kPatchHeight];  // padded, so that both steps are free of bank conflicts
 };
 
@@ -35,8 +35,8 @@ struct PixelState {
   }
 };
 
-// `pairs` is the row's first; `centre` is the splat's, from the middle of the row.
-SB_INLINE void sum_along_row(const float2* pairs, const ChannelGradients (&d)[kPatchWidth], float2 centre,
+// `pairs` is the row's first; `center` is the splat's, from the middle of the row.
+SB_INLINE void sum_along_row(const float2* pairs, const ChannelGradients (&d)[kPatchWidth], float2 center,
                              float (&m)[kSplatFloats]) {
   SB_UNROLL for (int column = 0; column < kPatchWidth; ++column) {
     const float2 pair = pairs[column * kPatchHeight];
@@ -46,8 +46,8 @@ SB_INLINE void sum_along_row(const float2* pairs, const ChannelGradients (&d)[kP
     m[kWeight] += weight, m[kWG] += wg, m[kWGU] += wg * x;
   }
   const float about_middle = m[kQU];
-  m[kQU] -= centre.x * m[kQ], m[kQUU] -= centre.x * (about_middle + m[kQU]), m[kWGU] -= centre.x * m[kWG];
-  m[kQV] = -centre.y * m[kQ], m[kQUV] = -centre.y * m[kQU], m[kQVV] = -centre.y * m[kQV], m[kWGV] = -centre.y * m[kWG];
+  m[kQU] -= center.x * m[kQ], m[kQUU] -= center.x * (about_middle + m[kQU]), m[kWGU] -= center.x * m[kWG];
+  m[kQV] = -center.y * m[kQ], m[kQUV] = -center.y * m[kQU], m[kQVV] = -center.y * m[kQV], m[kWGV] = -center.y * m[kWG];
 }
 
 // Each lane hands one half of its kCount values to a partner, and adds the partner's share to the half it keeps.
@@ -78,10 +78,10 @@ SB_KERNEL_FOR(3) blend_backward(SB_LIST_PARAMETERS, const Footprint* footprints,
   const Patch patch(width, height);
   PixelState pixel{};
   if (patch.inside) {
-    const Index grey = patch.grey, red = patch.red, green = red + patch.plane, blue = green + patch.plane;
-    pixel = {1.0f, 0.0f, d_opacity[grey], {d_color[red], d_color[green], d_color[blue], d_blended_depth[grey]}};
+    const Index gray = patch.gray, red = patch.red, green = red + patch.plane, blue = green + patch.plane;
+    pixel = {1.0f, 0.0f, d_opacity[gray], {d_color[red], d_color[green], d_color[blue], d_blended_depth[gray]}};
     pixel.behind = color[red] * pixel.d.red + color[green] * pixel.d.green + color[blue] * pixel.d.blue +
-                   opacity[grey] * pixel.d_opacity + blended_depth[grey] * pixel.d.depth;
+                   opacity[gray] * pixel.d_opacity + blended_depth[gray] * pixel.d.depth;
   }
   const int lane = lane_number(), row = lane % kPatchHeight, own = lane / kPatchHeight;
   ChannelGradients along_row[kPatchWidth];
@@ -93,7 +93,7 @@ SB_KERNEL_FOR(3) blend_backward(SB_LIST_PARAMETERS, const Footprint* footprints,
   const Index first_splat = Index(patch.view) * count;
   const auto fetch = [&](int number) {
     const Footprint footprint = footprints[first_splat + number];
-    batch.centres[lane] = {footprint.u - patch.centre_u, footprint.v - patch.centre_v};
+    batch.centers[lane] = {footprint.u - patch.center_u, footprint.v - patch.center_v};
     return footprint;
   };
   for_batches(List::of(blockIdx.x, ends, lengths, entries), patch, pixel.transmittance, batch, fetch, [&](int size) {
@@ -105,7 +105,7 @@ SB_KERNEL_FOR(3) blend_backward(SB_LIST_PARAMETERS, const Footprint* footprints,
       __syncwarp();
       const int splat = at_most(first + own, size - 1);  // beyond the size, all the pairs are zero
       float m[kSplatFloats] = {};
-      sum_along_row(batch.pairs[own] + row, along_row, {batch.centres[splat].x, batch.centres[splat].y - patch.y}, m);
+      sum_along_row(batch.pairs[own] + row, along_row, {batch.centers[splat].x, batch.centers[splat].y - patch.y}, m);
       trade_halves<kSplatFloats>(m, 2);
       trade_halves<kSplatFloats / 2>(m, 1);
       add_four(moments + (first_splat + batch.numbers[splat]) * kSplatFloats + 4 * row, m);

@@ -6,7 +6,7 @@ SB_KERNEL index_blocks(int count, SB_TABLE_PARAMETERS) {
   if (thread_number() < count) SB_TABLE.index(int(thread_number()));
 }
 
-// Neighbouring pixels mostly meet the same block, so of a run of lanes only the first goes to the table.
+// Neighboring pixels mostly meet the same block, so of a run of lanes only the first goes to the table.
 SB_KERNEL find_blocks(SB_SEARCH_PARAMETERS, SB_TABLE_PARAMETERS) {
   const BlockTable table = SB_TABLE;
   if (table.stalled_earlier()) return;

@@ -1,4 +1,4 @@
-// L1 + SSIM and its gradient in one kernel, a block to a square of one colour plane, and the depth gradient.
+// L1 + SSIM and its gradient in one kernel, a block to a square of one color plane, and the depth gradient.
 //
 // A square's gradient needs SSIM over the square and a window's radius around it, which in turn needs the
 // images over twice that radius. Each of the four blurs gives a thread a run of cells along the blur, so that

@@ -1,7 +1,7 @@
 // How a warp walks its tile's list, a thread to a pixel of its patch.
 //
 // Warps never wait for each other. Each picks out the entries that touch its own patch, and once it has 32,
-// its lanes fetch one footprint each and restate it around the patch's centre.
+// its lanes fetch one footprint each and restate it around the patch's center.
 #pragma once
 #include "tiles.cuh"
 
@@ -11,19 +11,19 @@ static_assert(kMinAlpha == 1.0f / 255.0f);
 // Lanes run down the patch's columns.
 struct Patch {
   int view, u, v;
-  float centre_u, centre_v;
-  float x, y;    // of the pixel, from that centre
+  float center_u, center_v;
+  float x, y;    // of the pixel, from that center
   bool inside;   // the image
-  Index plane, grey, red;  // the size of an image, and the pixel's place in one channel and in planar colour
+  Index plane, gray, red;  // the size of an image, and the pixel's place in one channel and in planar color
 
   SB_INLINE Patch(int width, int height) {
     const Square<kTile> tile(width, height);
     const int left = tile.left + warp_number() % kPatchesAcross * kPatchWidth;
     const int top = tile.top + warp_number() / kPatchesAcross * kPatchHeight;
     view = tile.image, u = left + lane_number() / kPatchHeight, v = top + lane_number() % kPatchHeight;
-    centre_u = left + 0.5f * (kPatchWidth - 1), centre_v = top + 0.5f * (kPatchHeight - 1);
-    x = u - centre_u, y = v - centre_v, inside = u < width && v < height;
-    plane = Index(width) * height, grey = view * plane + Index(v) * width + u, red = grey + 2 * view * plane;
+    center_u = left + 0.5f * (kPatchWidth - 1), center_v = top + 0.5f * (kPatchHeight - 1);
+    x = u - center_u, y = v - center_v, inside = u < width && v < height;
+    plane = Index(width) * height, gray = view * plane + Index(v) * width + u, red = gray + 2 * view * plane;
   }
 };
 
@@ -32,7 +32,7 @@ struct alignas(16) LocalSplat {
   float constant, by_x, by_y, by_xx, by_xy, by_yy, red, green, blue, depth, depth_by_x, depth_by_y;
 
   static SB_INLINE LocalSplat of(const Footprint& f, const Patch& patch) {
-    const float du = patch.centre_u - f.u, dv = patch.centre_v - f.v;
+    const float du = patch.center_u - f.u, dv = patch.center_v - f.v;
     return {f.log_opacity + du * (f.uu * du + f.uv * dv) + f.vv * dv * dv, 2.0f * f.uu * du + f.uv * dv,
             2.0f * f.vv * dv + f.uv * du, f.uu, f.uv, f.vv, f.red, f.green, f.blue,
             f.depth + f.slope_u * du + f.slope_v * dv, f.slope_u, f.slope_v};

@@ -10,13 +10,13 @@
 constexpr int kTile = 16, kPatchWidth = 8, kPatchHeight = 4, kPatchesAcross = kTile / kPatchWidth;
 constexpr float kLog2E = 1.44269504f;
 
-// With (du, dv) = pixel - centre, log2(alpha) = log_opacity + uu du du + uv du dv + vv dv dv.
+// With (du, dv) = pixel - center, log2(alpha) = log_opacity + uu du du + uv du dv + vv dv dv.
 struct alignas(16) Footprint {
   float u, v, uu, uv, vv, log_opacity, red, green, blue, depth, slope_u, slope_v;
 
-  static SB_INLINE Footprint of(const float* splat, Vec3<float> colour) {
+  static SB_INLINE Footprint of(const float* splat, Vec3<float> color) {
     return {splat[kU], splat[kV], -0.5f * kLog2E * splat[kConicUU], -kLog2E * splat[kConicUV],
-            -0.5f * kLog2E * splat[kConicVV], log2f(splat[kOpacity]), colour.x, colour.y, colour.z,
+            -0.5f * kLog2E * splat[kConicVV], log2f(splat[kOpacity]), color.x, color.y, color.z,
             splat[kDepth], splat[kSlopeU], splat[kSlopeV]};
   }
 

@@ -201,7 +201,7 @@ class BagImage:
                 self.path, f"has a message on {self.address.topic} that {DAMAGED}"
             ) from error
 
-    def checked_size(self) -> Size:
+    def read_size(self) -> Size:
         height, width = self.pixels().shape[:2]
         return width, height
 

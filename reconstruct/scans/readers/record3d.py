@@ -136,7 +136,7 @@ class LzfseImage:
         except (lzfse.error, struct.error, ValueError) as error:
             raise BrokenFrameError(self.path, DAMAGED) from error
 
-    def checked_size(self) -> Size:
+    def read_size(self) -> Size:
         height, width = self.pixels().shape
         return width, height
 

@@ -47,7 +47,7 @@ def real_rows(evaluator, conditions, count=8):
         )
         for n in range(count)
     ]
-    return [{"success": int(e.success), "failure": e.failure, **e.gauges} for e in evaluator.run(trials)]
+    return [{"success": int(e.success), "failure": e.failure, **e.metrics} for e in evaluator.run(trials)]
 
 
 def diagnose_rows(evaluator, rows):
