@@ -19,6 +19,12 @@ from tests.simbridge.training.runs import (
 SHORT_EPISODES = {"control_rate": 10, "horizon": 2}
 
 
+@pytest.fixture(autouse=True)
+def short_pretraining(monkeypatch):
+    """Cloning `reach` from state needs only a fifth of the default number of steps."""
+    monkeypatch.setattr("simbridge.training.sb3.CLONING_STEPS", 600)
+
+
 @pytest.fixture(scope="module")
 def reach_data(bare_scene, tmp_path_factory):
     return collect_demonstrations(bare_scene, tmp_path_factory.mktemp("data"), 30, ["state"])
@@ -60,7 +66,6 @@ def test_a_resumed_run_keeps_its_replay_buffer_and_its_adr_ranges(
     }
     options |= {"adr": True, "randomize": {"others": "exact", "motors.delay_s": [0, 0.05]}}
     monkeypatch.setattr("simbridge.randomization.adr.TRIALS_PER_UPDATE", 1)  # This run has few episodes.
-    monkeypatch.setattr("simbridge.training.sb3.CLONING_STEPS", 600)
     train_until_first_checkpoint(monkeypatch, bare_scene, tmp_path, **options)
     first_rows = read_curves(tmp_path)
     rows = read_curves(train_policy(bare_scene, tmp_path, workers=2, **options))
