@@ -50,10 +50,10 @@ def robot(
         f"the robot's front, and contradicts {metrics['contradicted']:.0%}."
     )
     if "taken_out_of_scene" in metrics:
-        finding += " It now stands there in the scene"
+        finding += " The scene now has the robot at this pose"
         finding += ", and its scanned splats follow its links." if metrics["taken_out_of_scene"] else "."
     if metrics.get("lamp_distance_m"):
-        finding += f" Its shadow puts the lamp {metrics['lamp_distance_m']:.1f} m away."
+        finding += f" Its shadow shows that the lamp is {metrics['lamp_distance_m']:.1f} m away."
     elif metrics.get("lamp_refitted"):
         finding += " Its shadow corrects the lamp's direction and width."
     _print_calibration(metrics, finding, as_json)
@@ -65,7 +65,8 @@ def camera(
     frame: Annotated[Path, Argument(metavar="IMAGE", help="One colour frame from the camera.")],
     intrinsics: Annotated[str, Option(metavar=INTRINSICS_METAVAR, help="In the pixels of that image.")],
     name: Annotated[
-        str | None, Option("--camera", metavar="NAME", help="By default fixed, or with --joints wrist.")
+        str | None,
+        Option("--camera", metavar="NAME", help="The camera. By default fixed, or wrist with --joints."),
     ] = None,
     size: Annotated[
         int | None,
@@ -85,7 +86,7 @@ def camera(
     if not re.fullmatch(r"\w+", name):
         raise InputError(f"--camera is {name!r}. Give a name of letters, digits and underscores.")
     metrics = calibrate_camera(scene, frame.expanduser(), intrinsics, name, size, joints, degrees)
-    finding = f"The frame and the render have a likeness of {metrics['likeness']:.2f}, of 1."
+    finding = f"The frame and the render have a likeness of {metrics['likeness']:.2f} out of 1."
     _print_calibration(metrics, finding, as_json)
 
 
@@ -159,7 +160,7 @@ def explore(
         float | None, Option(metavar="HZ", min=5, max=1000, help="Commands per second. By default 50.")
     ] = None,
     speed: Annotated[
-        float, Option(metavar="SHARE", min=0.02, max=1, help="A share of the joints' rated speeds.")
+        float, Option(metavar="SHARE", min=0.02, max=1, help="A fraction of the joints' rated speeds.")
     ] = 0.4,
     seed: Annotated[int, Option(metavar="S", min=0, help="The motion's random seed.")] = 0,
     as_json: AsJson = False,

@@ -75,7 +75,7 @@ def evaluate(
         logger.warning("No episode was played to its end.%s", note)
         raise typer.Exit(1)
     if results.faults():
-        logger.warning("The results are incomplete. The same command plays the episodes that were left out.")
+        logger.warning("The results are incomplete. The same command runs the missing episodes.")
         raise typer.Exit(1)
     get_journal_path(out).unlink(missing_ok=True)
 
@@ -140,7 +140,7 @@ def diagnose(
         (folder / "diagnosis.json").write_text(json.dumps(diagnosis.to_dict(), indent=2) + "\n")
         write_report(diagnosis, folder)
     logger.info("Wrote report.html and diagnosis.json to %s", out)
-    logger.info("Its episodes are kept in %s, for judging another log.", journal.name)
+    logger.info("Its episodes are kept in %s, for diagnosing another log.", journal.name)
     print(diagnosis)
 
 

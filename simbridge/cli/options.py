@@ -40,7 +40,7 @@ SCAN_FLAGS = {
     "pose_topic": ("TOPIC", "In a ROS bag: the camera's poses, in place of TF."),
     "world_frame": ("FRAME", "In a ROS bag: the fixed TF frame. By default the root."),
     "sensor": ("NAME", "In a BOP scene with several sensors: the one to read."),
-    "pairs": ("content|stated", "stated pairs photos, depth and poses by their names or times alone."),
+    "pairs": ("content|stated", "With stated, photos, depth and poses are paired only by name or time."),
 }
 SCAN_PANEL = "Reading the scan (only where its files do not say)"
 

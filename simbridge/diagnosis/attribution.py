@@ -207,7 +207,7 @@ def _test_condition(condition: Condition, successes: np.ndarray) -> tuple[float,
         f"{outside.sum()} of {len(outside)}."
     )
     if condition.source is None:
-        sentence += " Its name does not tell its source."
+        sentence += " Its name suggests no source of error."
     return float(logsumexp(list(factors.values())) - np.log(len(factors))), sentence
 
 
@@ -243,7 +243,7 @@ def _fits_well(log: RealLog, baseline: _Signature, best: _Hypothesis) -> bool:
 def _list_doubts(log: RealLog, chances: Mapping[str, float], explains: bool) -> list[str]:
     doubts = []
     if max(chances.values()) < MIN_CONFIDENT_CHANCE:
-        doubts.append(f"The log does not settle it: {' and '.join(list(chances)[:2])} are both likely.")
+        doubts.append(f"The log is inconclusive: {' and '.join(list(chances)[:2])} are both likely.")
     if not explains:
         doubts.append(
             "No single fault that was tried explains the log well. There may be several, or another."
@@ -252,5 +252,5 @@ def _list_doubts(log: RealLog, chances: Mapping[str, float], explains: bool) -> 
     if not any(log.failures) and not log.successes.all():
         lacking.insert(0, "failure")
     if lacking:
-        doubts.append(f"Sources are told apart better if the log also has: {', '.join(lacking)}.")
+        doubts.append(f"These log columns would help to identify the source: {', '.join(lacking)}.")
     return doubts

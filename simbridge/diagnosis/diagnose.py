@@ -66,22 +66,22 @@ class Diagnosis:
         warnings = list(self.log.notes if self.log else ())
         if errors := [error for _, sample in self.with_errors() for error in sample.errors]:
             warnings.append(
-                f"The policy itself broke down in {len(errors)} episodes, which count as failures. "
+                f"The policy had an error in {len(errors)} episodes, which count as failures. "
                 f"The first ({errors[0].kind}): {errors[0]}"
             )
         if faults := [fault for _, sample in self._samples() for fault in sample.faults]:
             warnings.append(
-                f"{len(faults)} episodes could not be played, and count in no rate. "
+                f"{len(faults)} episodes could not be run, and are left out of all rates. "
                 f"The first ({faults[0].kind}): {faults[0]}"
             )
         if sensitivity.unranked:
             names = join_first([response.name for response in sensitivity.unranked])
             warnings.append(
-                f"Neither ranked nor ruled out, since most of their episodes could not be played: {names}."
+                f"Neither ranked nor ruled out, since most of their episodes could not be run: {names}."
             )
         if sensitivity.baseline.rate < MIN_BASELINE_RATE:
             warnings.append(
-                "The policy mostly fails in the scene as stored, so it has little to lose to any fault."
+                "The policy mostly fails in the scene as stored, so no fault can lower its score much."
             )
         return [*warnings, *explain_scores(sensitivity.baseline.episodes)]
 
@@ -96,7 +96,7 @@ class Diagnosis:
         """Return the verdict as sentences, without its evidence."""
         if (verdict := self.verdict) is None:
             lacking = " and ".join(list_missing_samples(self.sensitivity))
-            words = f"No source is named: most episodes of {lacking} could not be played. Run it again."
+            words = f"No source is named: most episodes of {lacking} could not be run. Run it again."
             return [words] if self.log else []
         odds = ", ".join(f"{name} {min(chance, 0.99):.0%}" for name, chance in verdict.chances.items())
         if verdict.source == NO_SOURCE and not verdict.explains:
@@ -104,7 +104,7 @@ class Diagnosis:
                 "The real log differs from the simulation, and no fault that was tried explains it better."
             ]
         if verdict.source == NO_SOURCE or verdict.check is None:
-            return [f"The real log is much like the simulation as it stands ({odds})."]
+            return [f"The real log agrees with the unmodified simulation ({odds})."]
         return [
             f"The likely source is: {verdict.source}, such as {verdict.fault} ({odds}).",
             f"To confirm it, in about {verdict.check.minutes} min: {verdict.check.what}",

@@ -90,7 +90,8 @@ _CAMERA_ANGLES = ("camera_pitch_rad", "camera_yaw_rad")
 
 
 _COLORS = RobotCheck(
-    2, "Take one frame from the camera and run `simbridge calibrate color`. See how far the map is from none."
+    2,
+    "Take one frame from the camera and run `simbridge calibrate color`. See how much the colors change.",
 )
 _NOISE = RobotCheck(
     2, "Record a second of the still scene, and see how much its pixels vary from frame to frame."
@@ -110,7 +111,8 @@ _SLIP = RobotCheck(
 _WEIGH = RobotCheck(1, "Weigh the object, and compare that with its mass in the scene's report.")
 _MEASURE = RobotCheck(1, "Measure the object, and compare that with its size in the scene's report.")
 _OVERLAY = RobotCheck(
-    2, "Lay a start's picture, from `eval`'s real-trials folder, over the live image. Edges should meet."
+    2,
+    "Lay a simulated image, from `eval`'s real-trials folder, over the live image. Edges should meet.",
 )
 _BASE = RobotCheck(
     10, "Run `simbridge calibrate robot` on one depth frame, and compare the base with the scene's."
@@ -119,7 +121,8 @@ _RESTORE_TABLE = RobotCheck(
     10, "Restore the table to how it was scanned, and repeat five of the starts that failed."
 )
 _LAMP = RobotCheck(
-    5, "Compare the shadows in a live frame with those in a start's picture. Close the blinds, and repeat."
+    5,
+    "Compare the shadows in a live frame with those in a simulated image. Close the blinds, and repeat.",
 )
 
 CANDIDATE_FAULTS = (
@@ -148,5 +151,5 @@ CANDIDATE_FAULTS = (
 )
 
 REPEAT_TRIALS = RobotCheck(
-    10, "Put the logged conditions back to those of the scene, and repeat five of the starts that failed."
+    10, "Restore the conditions under which the scene was scanned, and repeat five trials that failed."
 )

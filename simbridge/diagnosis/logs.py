@@ -211,7 +211,7 @@ def _select_by_name(rows: list[Row], column: str, name: str | None, notes: list[
             raise InputError(f"{rows[0].place}: the log's {column} is never {name!r}. It has {listed}. {fix}")
         notes.append(f"The log's {column} is {listed}, which is taken to mean {name!r}. Check that it does.")
     elif len(names) > 1:
-        notes.append(f"The log has more than one {column}, and all are judged as one: {listed}.")
+        notes.append(f"The log has more than one {column}, and they are diagnosed together: {listed}.")
     if names and (blank := [row.place for row in rows if not row[column]]):
         notes.append(
             f"Rows that name no {column} are taken to have the same as the rest: {join_first(blank, 3)}."
@@ -222,7 +222,9 @@ def _select_by_name(rows: list[Row], column: str, name: str | None, notes: list[
 def _classify_failures(texts: Sequence[str], notes: list[str]) -> list[str]:
     kinds = {text: parse_failure(text) for text in texts}
     if read := [f"{t!r} as {kind}" for t, kind in kinds.items() if kind and kind != to_column_name(t)]:
-        notes.append(f"Failures were read from their words: {join_first(read, MAX_NAMES_LISTED)}.")
+        notes.append(
+            f"Failure types were inferred from the log's text: {join_first(read, MAX_NAMES_LISTED)}."
+        )
     if unknown := [repr(text) for text, kind in kinds.items() if text and not kind]:
         notes.append(
             f"Counted as failures of no known kind: {join_first(unknown, MAX_NAMES_LISTED)}. "
@@ -243,7 +245,7 @@ def _read_measures(rows: Sequence[Row], notes: list[str]) -> dict[str, np.ndarra
         shares = [name for name in LEVEL_BOUNDS if name in arrays and np.nanmax(np.abs(arrays[name])) <= 1]
         arrays |= {name: WHITE_LEVEL * arrays[name] for name in shares}
         notes.append(
-            f"Read as shares of {WHITE_LEVEL} levels, since no value is above 1: {' and '.join(shares)}."
+            f"Read as fractions of {WHITE_LEVEL} levels, since no value is above 1: {' and '.join(shares)}."
         )
     return arrays
 

@@ -146,4 +146,4 @@ def _commit(output: AtomicOutput, made_from: dict[str, Any]) -> None:
         copy = next(name for name in names if not lexists(output.out / name))
     output.commit(made_from, copy)
     if copy is not None:
-        logger.warning("These results have gaps, so the earlier ones are kept in %s.", output.out / copy)
+        logger.warning("These results are incomplete, so the earlier ones are kept in %s.", output.out / copy)

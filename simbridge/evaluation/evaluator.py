@@ -205,7 +205,7 @@ class Evaluator:
             )
         for policy, count in unverified.items():
             logger.warning(
-                "%d kept episodes of %r are played again, because its weights or its task may have changed. "
+                "%d stored episodes of %r are run again, because its weights or its task may have changed. "
                 "If neither has, --assume-unchanged reuses them.",
                 count,
                 policy,
@@ -305,7 +305,9 @@ class Evaluator:
                     retries.append(episode.trial)
                 elif all(fault.kind == "disconnected" for fault in earlier):
                     # The server is reachable each time, so this episode itself must be crashing it.
-                    reason = f"It broke off in each of {MAX_ATTEMPTS} attempts. {episode.fault}"
+                    reason = (
+                        f"The episode was interrupted in each of {MAX_ATTEMPTS} attempts. {episode.fault}"
+                    )
                     yield episode.end_with(PolicyError("crashed", reason))
                 else:
                     yield episode

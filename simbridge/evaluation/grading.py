@@ -136,7 +136,7 @@ def _check_stability(folder: Path, manifest: Manifest) -> GradeCheck:
 
 def _check_reach(world: World) -> GradeCheck:
     if not world.objects:
-        fix = "Scan objects that stand clear, or add one."
+        fix = "Scan objects that stand apart, or add one."
         return GradeCheck("reach", POOR, "There is no movable object.", fix)
     if not (names := find_unreachable_objects(world)):
         return GradeCheck("reach", READY, "The robot can reach above every object.")
@@ -168,9 +168,9 @@ def _check_assumptions(manifest: Manifest, entries: Sequence[SceneObject]) -> It
         fix = f"Measure the friction of {_join_with_and(names)}, and give `friction` to `simbridge edit`."
         yield GradeCheck("assumed", USABLE, "Friction is a guess.", fix)
     if manifest.robot is not None and manifest.robot.source == "assumed":
-        finding = "The robot stands where there was room."
+        finding = "The robot's pose is assumed, not measured."
         if manifest.robot.stand_height_m is not None:
-            finding = "The robot stands where there was room, on an assumed stand beside the scanned table."
+            finding = "The robot's pose is assumed. It is on an assumed stand beside the scanned table."
         yield GradeCheck("assumed", USABLE, finding, "Run `simbridge calibrate robot`.")
     real = [camera for camera in manifest.cameras if camera.calibrated]
     if not real:

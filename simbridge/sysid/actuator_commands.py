@@ -146,7 +146,7 @@ def format_actuator_fit(result: CalibrationResult) -> str:
     if any("(kept)" in cell for row in [[delay], *rows] for cell in row):
         lines.append("A kept value is the scene's, which these logs neither improve on nor contradict.")
     if idle := ", ".join(result["idle_joints"]):
-        lines.append(f"The logs show too little motion of {idle}, which keep what the scene had.")
+        lines.append(f"The logs show too little motion of {idle}, which keep their stored values.")
     lines.append(f"No such log can determine: {result['never_determined']}.")
     if result["undetermined"]:
         lines.append("`simbridge calibrate explore` proposes a motion for the undetermined values.")

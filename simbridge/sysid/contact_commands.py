@@ -28,7 +28,7 @@ MIN_RUNS = 4
 RANDOM_PLANS = 20
 UNOBSERVABLE_QUANTITIES = (
     "the mass, which does not change how a free object moves; "
-    "the object's and the support's own shares, since only their product acts"
+    "the object's and the support's separate values, since only their product matters"
 )
 REQUIRED_RUNS = {
     "friction": "friction, which needs runs in which the object slides",
@@ -195,7 +195,7 @@ def _measure_final_errors(testbed: ContactTestbed, runs: Sequence[ObjectRun]) ->
 def _find_rigid_object(manifest: Manifest, name: str | None) -> SceneObject:
     entries = {entry.name: entry for entry in manifest.objects if entry.kind == "rigid"}
     if name is None and len(entries) != 1:
-        raise InputError(f"Say with --object which was logged: {', '.join(entries) or 'there is none'}.")
+        raise InputError(f"Specify with --object which was logged: {', '.join(entries) or 'there is none'}.")
     if name is not None and name not in entries:
         raise unknown_name_error("rigid object", name, entries)
     return entries[name or next(iter(entries))]

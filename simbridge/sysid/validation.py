@@ -51,7 +51,7 @@ def prepare_exploration(scene: Path, out: Path | None) -> tuple[Path, Manifest]:
 def format_uncertainty_left(result: CalibrationResult, baseline: str) -> str:
     ratios = result["uncertainty_left"].items()
     rows = [f"  {name:<22}{ratio['proposed']:>4.0%} ({ratio['random']:.0%})" for name, ratio in ratios]
-    return "\n".join([f"Expected share of the uncertainty that is left (after {baseline}):", *rows])
+    return "\n".join([f"Expected fraction of the uncertainty that remains (after {baseline}):", *rows])
 
 
 def refuse_overlap(logs: Sequence[Path], hold_out: Sequence[Path]) -> None:

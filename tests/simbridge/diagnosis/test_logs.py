@@ -74,7 +74,7 @@ def test_trials_on_another_target_are_not_compared_with_this_one(table_scene, op
 
 def test_colours_from_0_to_1_become_levels(read):
     shares, levels = read(rows(5, brightness=0.4, warmth=-0.02)), read(rows(5, brightness=102, warmth=0.5))
-    assert np.allclose([*shares.measures.values()], [[102], [-5.1]]) and "shares of 255" in shares.notes[0]
+    assert np.allclose([*shares.measures.values()], [[102], [-5.1]]) and "fractions of 255" in shares.notes[0]
     assert np.allclose([*levels.measures.values()], [[102], [0.5]]) and not levels.notes
 
 
