@@ -92,7 +92,7 @@ def render(gaussians: Gaussians, views: Views, *, background: Sequence[float] = 
 def render_backward(
     rendering: Rendering, d_color: Tensor, d_opacity: Tensor, d_blended_depth: Tensor
 ) -> Gradients:
-    """Backpropagate by autograd. Here a densification score is the sum of |dL / d center| times radius."""
+    """Backpropagate by autograd. A splat's densification score is the sum of |dL / d center| * radius."""
     saved: _SavedForBackward = rendering.saved
     d_outputs = (d_color, d_opacity, d_blended_depth, torch.ones_like(d_opacity))
     d_images = [gradient.to(rendering.color) for gradient in d_outputs]

@@ -27,7 +27,7 @@ class ShadowCaster(NamedTuple):
 
 
 class Lighting(NamedTuple):
-    """A lamp and a uniform sky. Each `_share` is its RGB fraction of the light on unshaded level ground."""
+    """A lamp and a uniform sky. The `*_share` fields are their RGB fractions of unshadowed ground light."""
 
     to_lamp: Sequence[float]  # A unit vector in body 0's frame, where z is up.
     lamp_radius: float  # Radians.

@@ -199,7 +199,7 @@ class TsdfVolume:
     def integrate(self, *views: DepthView | DeviceView) -> None:
         """Fuse each frame in turn into the blocks near its surface, allocating any that are missing.
 
-        A call waits for the device once for every few frames, so a GPU is faster when given many.
+        On a GPU, pass many frames at once: the host synchronizes only once for every few frames.
         """
         self._table.search_each(views, self._integrate)
 
@@ -297,7 +297,7 @@ class BlockTable:
         self._rebuild(torch.zeros(0, dtype=torch.int64, device=device), capacity)
 
     def arguments(self) -> tuple[KernelArgument, ...]:
-        """Return the kernel arguments SB_TABLE_PARAMETERS, with a new frame stamp."""
+        """Increment the frame stamp, and return the table's kernel arguments (SB_TABLE_PARAMETERS)."""
         self.stamp += 1
         return *self._arguments, self.stamp
 

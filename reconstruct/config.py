@@ -35,5 +35,5 @@ class BuildConfig:
         return BuildInputs.collect(self.scan, self.out, {**settings, "robot": robot, **self.scan_options})
 
     def is_fallback(self, segmenter: str) -> bool:
-        """Tell whether the build used "geometry" as `segmenter` although another one was requested."""
+        """Tell whether `segmenter`, which the build used, is "geometry" although another was requested."""
         return segmenter == "geometry" and self.segmenter != "geometry"

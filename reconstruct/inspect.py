@@ -67,7 +67,7 @@ class ScanSummary:
 
 @dataclass(frozen=True)
 class ScanPreview:
-    """A point cloud and camera poses: z is up, the subject is the origin, and the first camera faces +y."""
+    """A point cloud and camera poses, centered on the scanned area, with z up and the first view along +y."""
 
     points: np.ndarray  # (N, 3)
     colors: np.ndarray  # (N, 3), from 0 to 1

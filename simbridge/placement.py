@@ -193,7 +193,7 @@ def _choose_base(
 def _try_candidates(
     world: World, candidates: list[BaseCandidate], points: np.ndarray
 ) -> tuple[float, np.ndarray | None]:
-    """Return the largest fraction of `points` that IK reaches from a collision-free base, and that base."""
+    """Return the best collision-free candidate: the fraction of `points` that IK reaches, and its pose."""
     results: list[tuple[float, np.ndarray | None]] = []
     for candidate in candidates:
         world.move_base(candidate.scene_from_base)

@@ -191,7 +191,7 @@ def check_gradients(device: torch.device, workload: Workload) -> float:
 
 
 def check_drawing(device: torch.device, workload: Workload) -> float:
-    """Return the batch renderer's largest error against the reference, and with its static layer cache."""
+    """Return the batch renderer's largest error: against the reference, or between cached and uncached."""
     workload = replace(workload, width=workload.width // 2, height=workload.height // 2)
     gaussians, bodies, views = generate_scene(workload, workload.environments)
     renderer = BatchRenderer(gaussians.to(device), bodies, BODY_COUNT, BACKGROUND)

@@ -48,8 +48,8 @@ def import_urdf(
     """Write a URDF to `path`, with its meshes in a folder `links` beside it, and return any warnings.
 
     Each shape collides as its convex hull, except that `hollow_links` get a convex decomposition. A link
-    keeps its `<contact>`, and its inertia unless that is impossible. A link without a mass gets one from the
-    mass prior if the model is a `household` object, and from a uniform density if not.
+    keeps its `<contact>`, and its inertia if physically possible. A missing mass is estimated: by the mass
+    prior if `household` is set, and otherwise from a uniform density.
     """
     (path.parent / "links").mkdir(parents=True)
     document = Element("robot", name=tree.document.get("name", "model"))
@@ -147,7 +147,7 @@ def _complete_joint(source: Element, tree: Urdf) -> Element:
 
 
 def scale_urdf(tree: Urdf, scale: float) -> Urdf:
-    """Multiply every length by `scale`. Masses are unchanged, so inertias are multiplied by its square."""
+    """Return the URDF with every length multiplied by `scale`, inertias by `scale**2`, and masses kept."""
     document = deepcopy(tree.document)
 
     def multiply(element: Element, attribute: str, factor: float, default: str = "0") -> None:

@@ -66,7 +66,7 @@ def fit_box(points: np.ndarray, normals: np.ndarray, evidence: Evidence) -> Box:
 
 
 def grow_under_loads(box: Box, loads: Sequence[np.ndarray], evidence: Evidence) -> Box:
-    """Extend an upright box's unseen sides to reach under the center of each object in `loads`."""
+    """Extend an upright box's unseen sides to reach under the centers of `loads`, the objects on top."""
     up = int(np.abs(box.axes[2]).argmax())
     for load in loads if abs(box.axes[2, up]) > MIN_FACE_COSINE else ():
         middle = (load @ box.axes).min(axis=0) / 2 + (load @ box.axes).max(axis=0) / 2

@@ -100,7 +100,7 @@ def build_rigid_bodies(
 
 
 def _make_surface_points(solids: Sequence[Solid], reach: float) -> list[SurfacePoints]:
-    """Return each solid's surface points, and record which lower body within `reach` supports it."""
+    """Return each solid's surface points, with the index of any solid within `reach` that it rests on."""
     clouds = [solid.to_surface_points() for solid in solids]
     for number, cloud in enumerate(clouds):
         if cloud.base_height:

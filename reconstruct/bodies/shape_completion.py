@@ -162,7 +162,7 @@ def _is_roughly_a_box(box: Box, points: np.ndarray, ruled_out: np.ndarray, evide
 
 
 def _find_wall_feet(points: np.ndarray, normals: np.ndarray, evidence: Evidence) -> np.ndarray:
-    """Return `points`, with the lowest ones of upright walls moved down to the base."""
+    """Return `points`, with the lowest points of upright walls moved down to the supporting surface."""
     heights = points[:, 2] - evidence.base
     reach = min(MAX_WALL_GAP_TOLERANCES * evidence.tolerance, LOWEST_BAND * heights.max())
     is_foot = (heights < reach) & (np.abs(normals[:, 2]) < 0.25)

@@ -24,11 +24,11 @@ class RegionOfInterest:
 
     @property
     def distance(self) -> float:
-        """The typical distance from the camera to the subject of the scan, in meters."""
+        """The median distance from the camera to the scanned region of interest, in meters."""
         return float(self.quantile(self.depths, 0.5))
 
     def quantile(self, values: np.ndarray, share: float) -> np.ndarray:
-        """Return a quantile of per-point values, weighted by centrality."""
+        """Return the quantile `share` of per-point `values`, weighted by each point's `centrality`."""
         return np.quantile(values, share, axis=0, weights=self.centrality, method="inverted_cdf")
 
     def transform(self, new_from_old: np.ndarray) -> "RegionOfInterest":

@@ -51,7 +51,7 @@ class SceneSurface:
 
     @property
     def margin(self) -> float:
-        """How far a measurement near the middle of the scene may lie from the true surface."""
+        """The largest error expected of a depth measurement near the middle of the scene, in meters."""
         return float(self.clearances.min())
 
     @cached_property

@@ -262,7 +262,7 @@ def _find_nearest(parts: Sequence[shapely.Polygon], points: np.ndarray) -> np.nd
 
 
 def _drop_specks(grid: _Grid, void: np.ndarray, on_top: np.ndarray, edge_error: float) -> np.ndarray:
-    """Return the mask `void` without holes that are too narrow to trust or have an object over them."""
+    """Return the empty-cell mask `void` without the holes that are too narrow or lie under an object."""
     void = ndimage.binary_opening(void, iterations=max(1, round(edge_error / grid.cell / 2)))
     labels, count = ndimage.label(void)
     widths = 2 * grid.cell * ndimage.distance_transform_edt(void)

@@ -196,7 +196,7 @@ def _measure_load(plane: Plane, region: RegionOfInterest, planes: list[Plane]) -
 
 
 def _make_scene_frame(region: RegionOfInterest, up: np.ndarray, offset: float) -> np.ndarray:
-    """Return scene_from_scan, with the origin under the subject and x to the first camera's right."""
+    """Return scene_from_scan: z is up, the origin is under `region`, and x is the first camera's right."""
     right = next(axis for axis in region.cameras[0, :3, :3].T if abs(axis @ up) < 0.7)
     y = np.cross(up, right) / np.linalg.norm(np.cross(up, right))
     rotation = np.stack([np.cross(y, up), y, up])

@@ -85,7 +85,7 @@ def _partition_background(
     """Split the background mesh into one part beyond each side of the workspace, and a central part.
 
     PyBullet tests a body against every mesh whose bounding box it is in, so one mesh of a whole room is slow.
-    `version` only invalidates the cache when the file changes.
+    `version` is only a cache key, so that a changed file is read again.
     """
     vertices, faces = read_triangles(path)
     corners = vertices[faces]

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def resolve_device_name(name: str = "auto") -> str:
-    """Return "auto", "cpu" or "cuda", with "auto" replaced by the command's `--device` if it has one."""
+    """Return "auto", "cpu" or "cuda". The name "auto" gives way to the running command's `--device`."""
     kind = "device"
     if name == "auto":
         kind, name = DEVICE_VARIABLE, os.environ.get(DEVICE_VARIABLE) or "auto"

@@ -37,8 +37,8 @@ class StageCache:
     def run(self, name: str, work: Callable[..., Result], *arguments: Any) -> Result:
         """Return a stage's cached result, or else call `work` and cache what it returns.
 
-        A result whose `is_provisional` is true is not cached, since a later run may do better. The following
-        stages are then cached under other names, so that a later run that does better does not reuse them.
+        A fallback result (`is_provisional` is true) is not cached. The stages after it are cached under other
+        names, so that a later run that needs no fallback does not reuse them.
         """
         if self.folder is None:
             return work(*arguments)

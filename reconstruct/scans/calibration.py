@@ -76,7 +76,7 @@ class Calibration:
     unused_keys: tuple[str, ...] = ()  # Keys in those files that look like calibration but are unknown.
 
     def scale_to_image(self, size: Size, sizes: Sequence[Size]) -> CameraOptics:
-        """Return the optics scaled to the image `size`. `sizes` lists all image sizes that share them."""
+        """Return the optics scaled to `size`. `sizes` lists all image sizes that use this calibration."""
         native = self.size or min(sizes, key=lambda candidate: measure_center_offset(self.matrix, candidate))
         (fx, _, cx), (_, fy, cy), _ = self.matrix.tolist()
         degrees = np.degrees(2 * np.arctan(native[0] / (2 * fx)))

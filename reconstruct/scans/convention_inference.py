@@ -242,7 +242,7 @@ def _choose_convention(
 
 
 def _find_likeliest(conventions: list[ScanConvention], scores: np.ndarray, *, is_featureless: bool) -> int:
-    """Return the index of the best convention if it clearly beats the default, or else the default's."""
+    """Return the best convention's index if it clearly beats the default, or else the default's index."""
     best = int(scores.argmax())
     lead = compute_odds_ratio(scores[best], scores[0])
     if is_featureless or scores[best] < FIT_SCORE or lead < CLEAR_ODDS_RATIO:
@@ -324,7 +324,7 @@ def _check_scale_and_focal_length(
 def _is_within_pose_error(scan: Scan, convention: ScanConvention, scale: float, median: float) -> bool:
     """Tell whether the depth scale error `scale` is small enough to be explained by noise in the poses.
 
-    Over a centimeter, a tracker's usual error of a few millimeters looks like a scale that is off by a third.
+    If the camera moves only 1 cm, a usual tracking error of 3 mm looks like a scale error of a third.
     """
     assert scan.poses is not None
     extent = measure_path_extent(convention.world_from_cameras(scan.poses))

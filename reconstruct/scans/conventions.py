@@ -202,7 +202,7 @@ def compute_odds_ratio(score: float | np.ndarray, others: np.ndarray) -> np.ndar
 def _find_pair_partner(
     usable: list[int], start: int, stored: np.ndarray, thumbnail: Callable[[int], Thumbnail], multiple: int
 ) -> int:
-    """Return a frame to compare with `start`: `multiple` times as far as the first whose view differs."""
+    """Return a frame to compare with `start`, at `multiple` times the gap at which the view changes."""
     first, farthest, step = usable[start], max(len(usable) // 4, 1), 1
     direction = 1 if start + farthest < len(usable) else -1
     while True:

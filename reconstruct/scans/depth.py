@@ -31,7 +31,7 @@ class PosedDepth(Protocol):
 
 
 def project_normalized(points: np.ndarray, view: PosedDepth) -> tuple[np.ndarray, np.ndarray]:
-    """Return the (N, 2) image coordinates of world points, from -0.5 to 0.5 in view, and their depths."""
+    """Return world points' (N, 2) image coordinates (-0.5 to 0.5 inside the image) and their depths."""
     local = transform_points(invert(view.world_from_camera), points)
     pixels = local / np.maximum(local[:, 2:], 1e-9) @ view.intrinsics[:2].T
     return np.where(local[:, 2:] > 0, (pixels + 0.5) / view.depth.shape[::-1] - 0.5, 1.0), local[:, 2]

@@ -109,8 +109,8 @@ def pair_keys(
 ) -> dict[float, float]:
     """Map each depth key (a time or a frame number) to the matching key in `others`, where there is one.
 
-    Both lists of keys must be sorted. If they do not simply match, a warning that calls the other stream
-    `kind` is appended to `warnings`.
+    Both lists of keys must be sorted. An inexact pairing is reported in `warnings`, where `kind` names the
+    stream of `others`.
     """
     if not depths or not others:
         return {}

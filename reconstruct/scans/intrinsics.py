@@ -100,9 +100,10 @@ def apply_calibrations(listing: Listing, options: ScanOptions) -> None:
 def find_calibrations(
     options: ScanOptions, *folders: Path | None, ignoring: str = "", default: Calibration | None = None
 ) -> CalibrationPair | None:
-    """Return color and depth calibrations from the first folder with any, else the user's, else `default`.
+    """Return the color and depth calibrations from the first of `folders` that has any.
 
-    Distortion and the depth unit may come from other files. File names that match `ignoring` are skipped.
+    The fallbacks are the user's intrinsics and then `default`. Distortion and the depth unit may come from
+    other files. File names that match `ignoring` are skipped.
     """
     given = get_user_camera(options)
     try:
@@ -143,7 +144,7 @@ def _override_cameras(
 ) -> CalibrationPair:
     """Replace stored cameras with the user's, keeping stored distortion where the user gives none.
 
-    `given` is the color camera. It also replaces the depth camera if the two have the same field of view.
+    `given` replaces `color`, and also `depth` if both stored cameras have the same field of view.
     """
 
     def with_lens_of(new: Calibration, old: Calibration) -> Calibration:

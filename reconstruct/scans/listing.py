@@ -67,7 +67,7 @@ class Listing:
         self.skipped.append(BrokenFrameError(path, problem))
 
     def skip_photo(self, path: Path, number: int) -> None:
-        """Record a photo without a depth image as skipped, and keep it for possible pairing by content."""
+        """Record a photo that lacks a depth image as skipped, but keep it in case its content matches one."""
         self.skip(path, "has no depth image")
         self.unpaired_photos[number] = ImageFile(path)
 
@@ -173,7 +173,7 @@ def _make_frames(
 
 
 def _check_image_sample(entries: list[FrameEntry], sample: int) -> dict[FrameEntry, _ImageInfo]:
-    """Check a sample of frames, and return its image sizes for all entries, or {} if it is not uniform."""
+    """Check a sample of frames. Map all entries to the sample's image sizes, or return {} if they vary."""
     starts = sample_indices(len(entries) - SAMPLED_RUN_FRAMES + 1, sample // SAMPLED_RUN_FRAMES)
     sampled = (entries[start + k] for start in starts for k in range(SAMPLED_RUN_FRAMES))
     outcomes = set(prefetch_map(_check_images, sampled))

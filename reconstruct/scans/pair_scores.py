@@ -106,14 +106,14 @@ class ContourScorer:
         self.outline = lru_cache(maxsize=CACHED_OUTLINES)(self._find_outline)
 
     def score(self, place: int, offset: int) -> float:
-        """Return the edge strength of photo `place` under the depth contours `offset` slots later, or 0."""
+        """Return photo `place`'s edge strength under the contours of the depth at `place + offset`, or 0."""
         return float(self._score_shifted(place, offset, np.zeros((1, 2)))[0])
 
     def is_readable(self, place: int) -> bool:
         return self.edges(place) is not None
 
     def is_explained_by_registration(self, displaced: dict[int, int]) -> bool:
-        """Tell whether a pixel shift of all photos fits about as well as the frame offsets in `displaced`."""
+        """Tell whether shifting all photos by some pixels fits about as well as the offsets `displaced`."""
         shifts = (
             np.array(list(product(SHIFTS_PX, repeat=2))) * max(self._shape) * self._scale / CONTOUR_SIDE_PX
         )
@@ -315,7 +315,7 @@ class TextureScorer:
 
 
 def _choose_stride(scan: Scan) -> int:
-    """Return the typical number of photos after which the view has changed enough to compare them."""
+    """Return the typical gap, in photos, at which two photos' views differ enough to be compared."""
     frames = scan.color_frames
     longest = max(min(MAX_STRIDE, len(frames) // 8), 1)
     if (poses := scan.poses) is not None:

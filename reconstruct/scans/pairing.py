@@ -234,7 +234,7 @@ def _choose_for_wide_search(places: list[int]) -> list[int]:
 
 
 def _align_streams(scorer: PairScorer, photos: list[int], displaced: dict[int, int]) -> dict[int, int] | None:
-    """Return every photo's frame offset by the Viterbi algorithm, or None if it does not fix `displaced`."""
+    """Return each photo's frame offset by Viterbi, or None unless the `displaced` photos then fit well."""
     candidates = sorted({0, *(offset + step for offset in displaced.values() for step in (-1, 0, 1))})
     rows = track(photos, "Pairing photos with depth")
     scores = np.array([[scorer.score(place, offset) for offset in candidates] for place in rows])
@@ -267,7 +267,7 @@ def _find_viterbi_path(scores: np.ndarray) -> np.ndarray:
 
 
 def _reassign_photos(scan: Scan, slots: list[Slot], offsets: dict[int, int], scorer: PairScorer) -> Scan:
-    """Return the scan with each photo moved by its frame offset. Of two on one frame, the better stays."""
+    """Return the scan with each photo moved by its offset. If two land on one frame, the better fit stays."""
     by_frame = defaultdict(list)
     for place, offset in offsets.items():
         is_valid = slots[place].frame is not None or scorer.is_readable(place)

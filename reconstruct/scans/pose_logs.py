@@ -79,7 +79,7 @@ class PoseColumns:
 
     @property
     def key_kind(self) -> str | None:
-        """Whether rows are identified by "time", by "frame", or only by their order."""
+        """What identifies the rows: "time", "frame", or None if only their order does."""
         return next((name for name in ("time", "frame") if name in self.indices), None)
 
     def read_keys(self, rows: np.ndarray) -> np.ndarray:
@@ -238,7 +238,7 @@ def _make_pose(position: np.ndarray, rotation: np.ndarray, is_euler: bool) -> np
 def _interpolate_at_milliseconds(
     keys: np.ndarray, matrices: list[np.ndarray], numbers: list[int]
 ) -> list[np.ndarray | None]:
-    """Interpolate poses at frame `numbers` taken as milliseconds. Return [] if they do not span the log."""
+    """Interpolate poses, reading frame `numbers` as milliseconds. Return [] if those do not span the log."""
     span = (numbers[-1] - numbers[0]) / 1000
     spans_log = any(span <= unit * np.ptp(keys) < 2 * span for unit in TIME_UNITS)
     if not spans_log or np.diff(numbers).min(initial=1e9) < MIN_MILLISECOND_STEP:

@@ -152,7 +152,7 @@ def _measure_pair_mismatch(
 
 
 def drop_frozen_poses(scan: Scan, poses: np.ndarray) -> Scan:
-    """Drop frames that repeat a pose while the view changes. If all frames do, discard the poses instead."""
+    """Drop frames whose pose repeats while the view changes. If all poses are equal, discard the poses."""
     runs = np.split(np.arange(len(scan)), np.flatnonzero(np.diff(poses, axis=0).any(axis=(1, 2))) + 1)
     tried = [run for run in runs if len(run) > 1]
     frozen_runs = compress(tried, prefetch_map(partial(_view_changes, scan), tried))

@@ -56,8 +56,8 @@ class Entity:
 class EntityTable:
     """The entities of one scene, in order.
 
-    `robots` maps each robot's name to its manifest entry and URDF. The manifest's own `robot` is left out
-    unless it is among them. `distractor_count` reserves entities for the distractors of an episode.
+    `robots` maps each robot's name to its manifest entry and URDF. Only these robots get entities, whatever
+    the manifest's `robot` is. `distractor_count` reserves entities for the distractors of an episode.
     """
 
     def __init__(

@@ -153,7 +153,7 @@ class Workspace(Record):
 
 
 class Light(Record):
-    """One area light plus ambient light. Each `_share` is its RGB fraction of the unshadowed light."""
+    """An area lamp and an ambient sky. The `*_share` fields are their RGB fractions of unshadowed light."""
 
     to_lamp: Vector
     lamp_radius: float = Field(gt=0)  # Radians.

@@ -148,7 +148,7 @@ def _list_edges(polygon: shapely.Polygon) -> list[shapely.LineString]:
 
 
 def _grow_within(piece: shapely.Polygon, polygon: shapely.Polygon) -> tuple[shapely.Polygon, float]:
-    """Dilate `piece` within `polygon`. Return the result, and its growth as a fraction of a ramp's length."""
+    """Dilate `piece` within `polygon`. Return it, and its growth as a share of `RAMP_PROFILE_M`'s length."""
     edges = sorted(_list_edges(polygon), key=piece.distance)
     for share in (1.0, 0.5, 0.25, 0.125):
         grown = piece.buffer(share * RAMP_PROFILE_M[-1][0], join_style="mitre")

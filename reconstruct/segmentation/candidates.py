@@ -113,7 +113,7 @@ def split_at_saddles(surface: SceneSurface, candidates: np.ndarray) -> list[np.n
 def _find_peaks(
     rows: np.ndarray, heights: np.ndarray, slices: list[tuple[float, np.ndarray]]
 ) -> list[np.ndarray]:
-    """Split the vertices `rows` into peaks that only low saddles join.
+    """Split the vertices `rows` into height peaks by a watershed, and return each peak's vertex indices.
 
     Each of `slices` is a height, and the labels of the connected components above that height.
     """

@@ -46,7 +46,7 @@ class Clusters:
         return self.surface.vertices[rows[:: len(rows) // MAX_CLUSTER_SAMPLES + 1]]
 
     def find_neighbors(self, rows: np.ndarray) -> np.ndarray:
-        """Return (N, K) indices of the clustered vertices near each of `rows`, padded with its own index."""
+        """Return (N, K) indices of clustered vertices near each vertex in `rows`, padded with that vertex."""
         points, reach = self.surface.vertices[rows], CONTACT_VOXELS * self.surface.voxel
         distances, nearest = self._tree.query(points, CONTACT_NEIGHBORS, distance_upper_bound=reach)
         return np.where(np.isfinite(distances), self._rows.take(nearest, mode="clip"), rows[:, None])

@@ -90,7 +90,7 @@ def segment_objects(
 ) -> Segmentation:
     """Find the movable objects on the fused surface.
 
-    `views` are the scan's frames, and `requested` those in `segmenter.frames`. Both are in the scene frame.
+    `views` are the scan's frames and `requested` the frames in `segmenter.frames`, all in the scene frame.
     """
     free_space = FreeSpace(views, surface.margin)
     candidates = find_candidates(surface)

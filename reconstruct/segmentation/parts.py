@@ -137,7 +137,7 @@ def _find_host(
 
 
 def _rate_host(clusters: Clusters, label: int, host: int, votes: MaskVotes) -> tuple[int, int]:
-    """Rank `host` as a part's owner: return (views that mask both together, smooth seam vertices)."""
+    """Score `host` as the owner of part `label`: return (views with a joint mask, smooth seam vertices)."""
     seam = clusters.find_seam(label, host)
     joint, _ = votes.count_joint_views(clusters.members[label], clusters.members[host])
     return joint, int(np.sum(clusters.surface.concavity[seam] < MIN_CREASE_CONCAVITY))
@@ -189,7 +189,7 @@ def _meet_at_convex_edge(clusters: Clusters, label: int, host: int) -> bool:
 
 
 def _join_smoothly(clusters: Clusters, label: int, host: int) -> bool:
-    """Return whether a curved surface runs from one cluster into another, as where only its color changes."""
+    """Return whether cluster `label` and cluster `host` form one curved surface, with no crease between."""
     surface, part, seam = clusters.surface, clusters.members[label], clusters.find_seam(label, host)
     if len(seam) < MIN_SEAM_LENGTH * np.sqrt(len(part)):
         return False

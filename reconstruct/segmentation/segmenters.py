@@ -193,7 +193,7 @@ class UserMaskSegmenter:
 
 
 def _pair_with_frames(paths: Sequence[Path], scan: Scan) -> list[tuple[StoredFrame, Path]]:
-    """Pair masks with frames by the numbers in their names, or by position if the photos share a file."""
+    """Pair masks with frames by the numbers in their names, or by frame order if photos share one file."""
     frames = [frame for frame in scan.stored if frame.images.color is not None]
     names = [frame.images.color.path.name for frame in frames if frame.images.color is not None]
     if len(set(names)) < len(names):

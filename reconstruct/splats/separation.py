@@ -122,6 +122,6 @@ def _assign_by_position(
 
 
 def _measure_shaded_difference(colors: np.ndarray, lit: np.ndarray) -> np.ndarray:
-    """Return the L1 distance from each RGB color to its color in `lit`, allowing a change of brightness."""
+    """Return the L1 distance from each RGB color to its counterpart in `lit`, after fitting brightness."""
     shade = np.einsum("ij,ij->i", colors, lit) / (np.einsum("ij,ij->i", lit, lit) + 1e-6)
     return np.abs(colors - shade.clip(MIN_RESIDUAL_SHADE, 1.2)[:, None] * lit).sum(axis=1)

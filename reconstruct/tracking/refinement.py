@@ -58,9 +58,9 @@ CLOSE_VIEW_DISTANCE = 0.5
 
 
 class ViewRefiner:
-    """Jointly refines the poses and exposures of views into `views`. `refine_view` aligns further ones.
+    """Jointly refines the views' poses and exposures, and stores the result in the attribute `views`.
 
-    A view that fits none of its close neighbors is left out, unless `keep_all` is set.
+    A view that aligns with none of its close neighbors is left out, unless `keep_all` is set.
     """
 
     def __init__(self, views: Sequence[DepthView], depth: float, *, keep_all: bool = False) -> None:

@@ -36,7 +36,7 @@ TrackingResult = tuple[dict[int, np.ndarray], list[BuildWarning]]  # Poses by fr
 
 
 def ensure_poses(scan: Scan, depth: float) -> Scan:
-    """Return the scan with poses: tracked if it has none, else refined for a rig or cleared of jumps."""
+    """Track a scan that has no poses. Otherwise, refine a camera rig's poses or repair pose jumps."""
     if (poses := scan.poses) is None:
         return track_scan(scan, depth)
     return adjust_rig(scan, depth) if scan.has_few_views else repair_pose_jumps(scan, poses, depth)
@@ -90,7 +90,7 @@ def track_camera(scan: Scan, depth: float, passive: Collection[int] = ()) -> Tra
 def _locate(
     keyframes: KeyframeMap, index: int, pyramid: Pyramid, recent: list[RelativePose], submap: int = -1
 ) -> tuple[int, IcpResult] | None:
-    """Return a frame's keyframe and ICP result, from the `recent` poses or relocalization, or None."""
+    """Localize a frame from the `recent` poses or by relocalization. Return (keyframe, ICP fit) or None."""
     if (period := measure_period(pyramid[0])) is not None:
         return _locate_on_pattern(keyframes, pyramid, recent, period)
     candidates = []

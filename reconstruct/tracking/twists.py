@@ -5,7 +5,7 @@ from scipy.spatial.transform import Rotation
 
 
 def twist_to_pose(twists: np.ndarray) -> np.ndarray:
-    """Convert (..., 6) twists to (..., 4, 4) poses, copying the translation, unlike the SE(3) exponential."""
+    """Convert (..., 6) twists to (..., 4, 4) poses. The translation is copied, not exponentiated."""
     matrices = np.zeros((*twists.shape[:-1], 4, 4))
     matrices[..., :3, :3] = Rotation.from_rotvec(twists[..., 3:]).as_matrix()
     matrices[..., :3, 3], matrices[..., 3, 3] = twists[..., :3], 1

@@ -48,7 +48,7 @@ def check_batch_config(config: BuildConfig, workers: int | None, ray: bool) -> N
 def lock_batch_folder(out: Path, part: str = "") -> Iterator[Path]:
     """Lock `out`, or its subfolder `part`, against other batches, and yield a uniquely named token file.
 
-    A Ray node that can see the token shares this folder.
+    The token tests whether a Ray node has access to the same folder.
     """
     with lock_output(out.resolve() / f"{part}-batch", called=out / part) as scratch:
         for stale in scratch.glob("run-*"):

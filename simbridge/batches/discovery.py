@@ -99,7 +99,7 @@ def _find_wrapped_scan(path: Path) -> Path | None:
 
 
 def _list_siblings(scans: Sequence[Path], top: Path) -> list[Path]:
-    """List the files and folders beside the scans or their parents below `top`, except their archives."""
+    """List the other entries of the folders that hold `scans`, up to `top`. Skip the scans' own archives."""
     folders = {folder for scan in scans for folder in scan.parents if folder.is_relative_to(top)}
     taken = {*folders, *scans}
     others = (path for folder in folders for path in folder.iterdir() if not is_system_file(path.name))

@@ -98,7 +98,7 @@ def resolve_if_path(file: Path, given: str) -> str:
 
 
 def expand_policies(file: Path, entries: list[str]) -> dict[str, str]:
-    """Return policy sources by name. Each match of a glob is named by its path from the first wildcard."""
+    """Return policy sources by name. A glob's match is named by its path, from the first wildcard onward."""
     from simbridge.policies.names import get_policy_name, parse_policy_arguments
     from simbridge.policies.scripted import BUILT_IN_POLICIES
 

@@ -265,7 +265,7 @@ def _match_objects(draft: Draft, former: AlignedScene, scanned: list[SceneObject
 
 
 def _rename_all(draft: Draft, names: Mapping[str, str], freeing: str = "") -> None:
-    """Rename objects at once. Any other object that has one of the new names or `freeing` is renumbered."""
+    """Rename objects at once. Any other object with a new name or the name `freeing` becomes `object_N`."""
     wanted = {name.casefold() for name in (*names.values(), freeing)}
     spare = (name for n in count(1) if (name := f"object_{n}") not in wanted and name not in draft.entries)
     clashing = [name for name in draft.entries if name not in names and name.casefold() in wanted]

@@ -163,7 +163,7 @@ def score_pose(pose: np.ndarray, groups: Sequence[PostureViews], points: int = F
 def refine_with_icp(
     pose: np.ndarray, groups: Sequence[PostureViews], radii: Sequence[float], points: int, cull: bool = False
 ) -> np.ndarray:
-    """Refine `world_from_base` by point-to-plane ICP, with one iteration for each of the match `radii`."""
+    """Refine the robot's base pose by point-to-plane ICP, with one iteration per match radius in `radii`."""
     models = _sample_model_points(pose, groups, points, cull)
     for radius in np.multiply(radii, groups[0].robot.size):
         system = _linearize_point_to_plane(pose, models, groups, radius)

@@ -70,7 +70,7 @@ class RobotViews:
 
 
 def read_robot_views(scan: Scan, postures: PostureTable) -> RobotViews:
-    """Sample views from a scan. A camera without poses is tracked, or taken as fixed if the arm moves."""
+    """Sample a scan's views. Without poses, track the camera, or assume it is fixed if the arm moves."""
     fixed = scan.poses is None and (len(postures) > 1 or len(scan) == 1)
     if not fixed:
         scan = ensure_poses(scan, measure_depth_stats(scan).median)

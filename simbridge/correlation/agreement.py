@@ -202,7 +202,7 @@ def _average_draws(draws: Sequence[np.ndarray]) -> np.ndarray:
 def _compute_interval(draws: np.ndarray, measured: float, name: str, effect: DesignEffect) -> Interval:
     """Return the most central interval that contains 95% of the draws and the `measured` value.
 
-    A `measured` value in a tail shifts the interval, since stretching it would cover up to 97.5%.
+    If `measured` lies in a tail, the interval is shifted. A stretched interval would cover up to 97.5%.
     """
     metric, draws = METRICS[name], draws[~np.isnan(draws)]
     if not draws.size:

@@ -166,7 +166,7 @@ def _run_mcmc(sums: _SufficientStats, rng: np.random.Generator, draws: int) -> n
 
 
 def _restart_outliers(fits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return the chain that each chain restarts from: itself, or a random other if its fit is an outlier."""
+    """Return the index of the chain that each MCMC chain restarts from: its own, unless it is an outlier."""
     median, good = np.quantile(fits, (0.5, 0.9), axis=-1, keepdims=True)
     is_outlier = fits < median - 6 * (good - median) - 3
     picks = (rng.random(fits.shape) * (~is_outlier).sum(-1, keepdims=True)).astype(int)

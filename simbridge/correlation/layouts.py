@@ -50,8 +50,8 @@ ColumnGroups = dict[tuple[tuple[str, str], ...], dict[str, str]]
 def to_long_rows(rows: Sequence[Row], file: str) -> list[Row]:
     """Rename the columns to the standard names, and split each row that holds several results.
 
-    Results under the names of policies, tasks or domains are read as success, unless the name of the `file`
-    or the sheet, or a `metric` column, says progress. A table without results raises `InputError`.
+    A column headed by a policy, task or domain holds success, unless the `file` name, the sheet name or a
+    `metric` column says progress. A table without results raises `InputError`.
     """
     by_header = defaultdict(list)
     for row in rows:
@@ -187,7 +187,7 @@ def _read_metric(row: Row) -> str:
 
 
 def _apply_metric(row: Row, file: str) -> Row | None:
-    """Move a row's value to `progress` if its metric, file or sheet says so. None means another metric."""
+    """Move a row's value to `progress` if its metric, file or sheet says so. Unknown metrics give None."""
     metric = _read_metric(row)
     name = resolve_alias(to_column_name(metric))
     if name not in PROGRESS_COLUMNS and not PROGRESS_WORD.search(metric or f"{Path(file).name} {row.sheet}"):
@@ -235,7 +235,7 @@ def _find_side_by_side(row: Row, renamed: Mapping[str, str]) -> ColumnGroups:
 
 
 def _find_trial_columns(rows: Sequence[Row], renamed: Mapping[str, str]) -> ColumnGroups:
-    """Find the columns that each hold one trial. Headings like `1` need policy and task columns too."""
+    """Find the columns that each hold one trial. A bare `1` counts only beside policy and task columns."""
     is_named = {"policy", "task"} <= {*renamed.values()}
     numbers = {
         column: match[2]

@@ -35,7 +35,7 @@ def kendall(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
 
 
 def pairwise_agreement(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """Return the share of policy pairs with different real rates that are ordered alike. Ties count half."""
+    """Return the share of policy pairs with unequal real rates that sim ranks correctly. Ties count half."""
     net, _, real_differs = _count_pairs(sim, real)
     return (1 + _divide_or_nan(net, real_differs)) / 2
 

@@ -1,9 +1,9 @@
 """Prediction-powered inference (PPI): estimate a real rate from few paired trials and many simulated ones.
 
 With outcomes of 0 and 1, the estimator with the best weight on the simulator (PPI++, Angelopoulos, Duchi and
-Zrnic 2023) is P(sim succeeds) P(real | it did) + P(sim fails) P(real | it did not). Its usual interval
-needs far more trials than robots get. This interval follows Clopper-Pearson: each end is a quantile of
-beta distributions, with one more trial imagined to have gone the other way.
+Zrnic 2023) is P(sim succeeds) P(real | it did) + P(sim fails) P(real | it did not). PPI's usual interval
+needs far more real trials than are practical. The interval here follows Clopper-Pearson: each end is a
+quantile of beta distributions, after adding one failure (lower end) or one success (upper end).
 """
 
 import re

@@ -175,7 +175,7 @@ def read_rates(
 
 
 def has_result(row: Row, measure: Measure) -> bool:
-    """Return whether a row has a value for `measure`. A named failure or policy error counts as one."""
+    """Return whether a row has a value for `measure`. A named failure or a policy error is a value too."""
     if any(row[column] for column in MEASURE_COLUMNS[measure]):
         return True
     if measure == "progress":
@@ -313,7 +313,7 @@ def _read_seed_and_number(row: Row) -> tuple[str, str]:
 
 
 def _check_repeated_trials(rows: Sequence[Row]) -> Iterator[str]:
-    """Refuse a duplicate trial, and describe each pair of rows that differ only in a column like `day`."""
+    """Refuse a duplicate trial. Describe rows of one trial number that differ in a column such as `day`."""
     known = {"", *NAMING_COLUMNS, *OUTCOME_COLUMNS}
     seen: dict[tuple[str, ...], dict[frozenset[tuple[str, str]], Row]] = defaultdict(dict)
     for row in rows:

@@ -82,7 +82,7 @@ def _resolve_empty_outcomes(rows: Sequence[Row]) -> None:
     """Mark a trial with an empty `success` as failed if its progress is incomplete.
 
     Raises:
-        InputError: Only successes are marked, so that skipping the empty rows would give rates of 100%. A
+        InputError: The table marks only successes, so skipping its empty rows would give rates of 100%. A
             sheet that `eval` wrote is exempt, because an empty row there is a skipped trial.
     """
     tasks = {row["task"] for row in rows if row["success"].lower() in OUTCOMES}

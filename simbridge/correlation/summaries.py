@@ -69,7 +69,7 @@ def check_written_rates(rows: Sequence[Row]) -> Iterator[str]:
 def refuse_split_decimals(rows: Sequence[Row]) -> None:
     """Refuse a rate such as 0,7 whose unquoted comma has put its decimals in the next column.
 
-    Digits in the next column count as decimals if it is for remarks, or if every rate is 0 or 1.
+    Digits in the next column count as decimals if that column holds remarks, or if every rate is 0 or 1.
     """
     rows = [row for row in rows if row.separator == "," and not row["successes"] and _list_rate_columns(row)]
     all_whole = all(row["success_rate"] in ("", "0", "1") for row in rows)

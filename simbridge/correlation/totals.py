@@ -100,7 +100,7 @@ def _is_recorded_trial(row: Row) -> bool:
 
 
 def _is_average(row: Row, peers: Sequence[Row], read_value: ReadValue) -> bool:
-    """Return whether a row's value is the mean or median of `peers`. An unreadable value counts as one."""
+    """Return whether a row's value is the mean or median of `peers`, or cannot be read."""
     try:
         value, _ = read_value(row)
     except InputError:

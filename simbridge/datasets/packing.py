@@ -175,7 +175,7 @@ def _locate_pack(pack: int) -> dict[str, int]:
 
 
 def compute_statistics(values: np.ndarray, feature: Feature) -> dict[str, Any]:
-    """Return statistics of (T, *shape) values over each entry of the last axis, or over a whole depth map."""
+    """Return statistics of (T, *shape) values: per entry of the last axis, or one set for a depth map."""
     is_map = len(feature.shape) == 2 and feature.shape[1] > MAX_POINT_COORDINATES
     rows = values.reshape(-1, 1 if is_map else feature.shape[-1])
     if len(feature.shape) > 1 and len(rows) > MAX_STATISTIC_SAMPLES:

@@ -53,7 +53,7 @@ def make_cuboid(
 
 
 def revolve_profile(profile: Sequence[tuple[float, float]], texture: np.ndarray) -> TexturedSurface:
-    """Revolve (radius, height) points about the z axis. A profile that runs downward faces outward."""
+    """Revolve (radius, height) points about the z axis. List them top to bottom for outward normals."""
     radius, height = np.array(profile).T[..., None]
     angles = np.linspace(0, 2 * np.pi, REVOLUTION_SECTIONS + 1)
     return TexturedSurface(

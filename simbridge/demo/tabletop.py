@@ -83,7 +83,7 @@ def write_scan(
 
 
 def make_ray_caster(tabletop: Tabletop, rng: np.random.Generator | None = None) -> RayCaster:
-    """Return a ray caster for the tabletop. The table and the room look the same for any objects."""
+    """Return a ray caster for the tabletop. The table's and room's textures do not depend on the objects."""
     rng = rng or np.random.default_rng([tabletop.seed, 1])
     furniture = make_table(rng) + [surface for entry in tabletop.objects for surface in entry.surfaces]
     return RayCaster(furniture, make_room(rng), rng)

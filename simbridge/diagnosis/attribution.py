@@ -68,7 +68,7 @@ def list_missing_samples(sensitivity: Sensitivity) -> list[str]:
 
 
 def attribute_gap(log: RealLog, sensitivity: Sensitivity, as_logged: Mapping[str, Sample]) -> Verdict:
-    """Find the likeliest gap source. `as_logged` has each source's episodes with the log's parameters."""
+    """Find the likeliest gap source. `as_logged` has, by source, episodes run with the logged parameters."""
     baseline = _compute_signature(sensitivity.baseline)
     hypotheses = _list_hypotheses(baseline, sensitivity, as_logged)
     links = {condition.name: _test_condition(condition, log.successes) for condition in log.conditions}

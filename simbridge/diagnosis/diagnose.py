@@ -136,7 +136,7 @@ def diagnose(analyzer: SensitivityAnalyzer, title: str, log: RealLog | None) -> 
 
 
 def _run_logged_conditions(analyzer: SensitivityAnalyzer, log: RealLog) -> dict[str, Sample]:
-    """Simulate the logged values of each gap source that has a non-nominal one. Return samples by source."""
+    """Simulate each gap source whose logged parameters are not all nominal. Return the samples by source."""
     tried, ranges = {}, analyzer.ranges.by_key
     for source in GAP_SOURCES:
         prefix = f"{source}."

@@ -74,7 +74,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Response:
-    """A policy's results under a gap source or fault, in a severe size and, if that did harm, a mild one."""
+    """A policy's results under one gap source or fault: severe, and also mild if the severe form did harm."""
 
     name: str
     source: str

@@ -76,7 +76,7 @@ class Draft:
         self.manifest = self.manifest.model_copy(update=fields)
 
     def put(self, entry: SceneObject, replacing: str | None = None, fixed: bool | None = None) -> None:
-        """Store an object or fixture, in place of any named `replacing` (by default, its own name)."""
+        """Store an object or fixture. It replaces the one named `replacing`, or by default its namesake."""
         old = replacing or entry.name
         if fixed is None:
             fixed = self.is_fixed(old)

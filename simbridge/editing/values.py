@@ -53,7 +53,7 @@ def apply_values(draft: Draft, entry: SceneObject, given: ObjectValues) -> None:
 
 
 def check_density(folder: Path, entry: SceneObject) -> None:
-    """Refuse a mass that no material gives the object, and warn of one that is unlikely."""
+    """Refuse a mass that implies an impossible density, and warn of one that implies an unlikely density."""
     mesh = trimesh.Trimesh(*read_triangles(folder / entry.mesh), process=False)
     if entry.mass.value > MAX_DENSITY_KG_M3 * mesh.convex_hull.volume:
         raise InputError(
@@ -78,7 +78,7 @@ def to_measured_values(given: ContactValues) -> dict[str, Any]:
 
 
 def apply_pose_change(pose: np.ndarray, given: PoseChange, above_underside: float = 0.0) -> np.ndarray:
-    """Return `pose` with the yaw and position in `given`, which locates the underside (z defaults to 0)."""
+    """Return `pose` with the yaw and the underside's position from `given`. An omitted z means 0."""
     yaw = 0.0 if given.yaw_degrees is None else np.radians(given.yaw_degrees) - compute_heading(pose[:3, 0])
     position = pose[:3, 3]
     if given.position is not None:

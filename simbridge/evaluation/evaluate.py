@@ -139,7 +139,7 @@ def evaluate_into(
 
 
 def _commit(output: AtomicOutput, made_from: dict[str, Any]) -> None:
-    """Replace the output folder. Keep a copy of the earlier results if the new ones lack more episodes."""
+    """Replace the output folder. Keep a copy of the earlier results if the new results have new gaps."""
     earlier, copy = output.read_previous_receipt(), None
     if earlier is not None and set(made_from["gaps"]) - set(earlier.made_from.get("gaps", ())):
         names = (f"earlier-{number}" for number in count(1))

@@ -88,7 +88,7 @@ class Journal:
         return Episode(trial, actions=np.array(entry["actions"]), control=control, error=error, **plain)
 
     def holds_unverified(self, trial: Trial) -> bool:
-        """Return whether the trial is stored, but its policy or task may have changed since."""
+        """Return whether the trial is stored but not reusable, since its policy or task may have changed."""
         return bool(self._earlier) and not self._may_reuse(trial) and self.key(trial) in self._earlier
 
     def add(self, episode: Episode) -> None:

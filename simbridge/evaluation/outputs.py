@@ -58,7 +58,7 @@ def write_outputs(
 
 
 def _make_prefixes(scene_tasks: Sequence[SceneTask]) -> dict[SceneTask, str]:
-    """Return a unique file name prefix for each (scene, task), omitting a name that all of them share."""
+    """Return a unique file name prefix per (scene, task). A scene or task common to all is left out."""
     differing = [index for index, names in enumerate(zip(*scene_tasks, strict=True)) if len(set(names)) > 1]
     prefixes: dict[SceneTask, str] = {}
     for scene_task in scene_tasks:
@@ -123,7 +123,7 @@ def _make_replay(episode: Episode, spec: EnvSpec) -> Replay:
 
 
 def _choose_for_video(episodes: Sequence[Episode], count: int) -> Iterator[Episode]:
-    """Yield `count` episodes per policy: the first, the next with the opposite outcome, then the rest."""
+    """Yield `count` episodes per policy: its first, then one with the opposite outcome, then the others."""
 
     def group(episode: Episode) -> tuple[SceneTask, str]:
         return episode.trial.scene_task, episode.trial.policy

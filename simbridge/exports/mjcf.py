@@ -156,7 +156,7 @@ def _add_colliders(
     pieces: Sequence[np.ndarray],
     finger: FingerFrictions,
 ) -> list[Collider]:
-    """Add a geom per convex piece, and return the colliders. A geom's friction is that against fingers."""
+    """Add a geom per convex piece, with the body's friction against fingers. Return the colliders."""
     grip = body.grip_friction
     friction = _to_text([grip * finger.sliding, grip * finger.torsional_m, ROLLING_FRICTION_M])
     colliders = []
@@ -231,7 +231,7 @@ def _split_into_patches(
 
 
 def _make_camera_element(camera: Camera) -> Element:
-    """Return an MJCF camera. Its principal point is a negated offset from the image center."""
+    """Return an MJCF camera. MJCF gives the principal point as the image center minus (cx, cy)."""
     (fx, _, cx), (_, fy, cy), _ = camera.intrinsics
     lens = {
         "resolution": f"{camera.width} {camera.height}",

@@ -160,7 +160,7 @@ def run_on_each(pool: WorkerPool[W], calls: Sequence[Callable[[W], R]]) -> list[
 
 
 class WorkerProcess:
-    """One process of a `ProcessPool`, which describes the arguments. It never outlives its parent.
+    """One process of a `ProcessPool` (see there for the arguments). The process never outlives its parent.
 
     It is spawned, since a forked process hangs once PyTorch has run.
     """

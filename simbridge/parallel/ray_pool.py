@@ -53,7 +53,7 @@ class ActorRequest(NamedTuple):
 def plan_actors(
     nodes: Mapping[str, Mapping[str, float]], workers: int | None, resources: WorkerResources, device: str
 ) -> list[ActorRequest]:
-    """Return a Ray resource request per worker, spread over the nodes. Extra workers wait for new nodes."""
+    """Return a Ray resource request per worker, spread over the nodes. Surplus requests name no node."""
     by_node = []
     for node, capacity in nodes.items():
         cores = int(capacity.get("CPU", 0))
@@ -234,7 +234,7 @@ class WorkerActor:
         return next((f"it does not see {path}" for path in paths if not path.exists()), "")
 
     def call(self, pickled: bytes, bundles: Sequence[tuple[FileBundle, Any]]) -> tuple[Any, Exception | None]:
-        """Run a call. Return (its pickled result or a `WorkerDiedError`, None), or (an error, its cause)."""
+        """Run a call. Return (pickled result, None), (`WorkerDiedError`, None) or (exception, its cause)."""
         try:
             for bundle, contents in bundles:
                 self._unpack(bundle, contents)

@@ -17,7 +17,7 @@ from simbridge.policies.scripted import ExpertPolicy, ScriptedExpert
 
 
 def _load_object(policy: Any, name: str) -> Policy:
-    """Wrap a Python object as a `Policy`. A class or a function without parameters is called first."""
+    """Wrap a Python object as a `Policy`. A factory (a class or no-argument function) is called first."""
     if callable(policy) and _is_factory(policy):
         try:
             policy = policy()

@@ -66,7 +66,7 @@ def fingerprint_module(module: ModuleType | None, description: str, is_top_level
 def _is_describable(value: Any, home: str, depth: int) -> bool:
     """Return whether `_describe` captures all of a value that is in the module named `home`.
 
-    It cannot capture a foreign object, such as a model that the program has loaded and stored there.
+    `_describe` cannot capture an object of another module's class, such as a loaded model.
     """
     if isinstance(value, np.ndarray):
         return not value.dtype.hasobject
@@ -86,7 +86,7 @@ def _is_describable(value: Any, home: str, depth: int) -> bool:
 
 
 def _is_self_contained(path: Path) -> bool:
-    """Return whether a source file depends only on its arguments, with no way to read files or settings."""
+    """Return whether a source file uses no module or name through which it could read files or settings."""
     try:
         tree = ast.parse(path.read_bytes())
     except (SyntaxError, ValueError):  # A compiled module.

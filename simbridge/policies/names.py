@@ -74,7 +74,7 @@ class ServerAddress:
 
 
 def withhold_default_key(policies: Mapping[str, Source]) -> dict[str, Source | str]:
-    """Keep `OPENPI_API_KEY` from reaching the wrong server when a run has policies on several.
+    """Keep `OPENPI_API_KEY` from reaching the wrong server when a run uses several servers.
 
     Return the policies by name, with an empty `api_key_env` added to each address without a key option.
     """

@@ -84,7 +84,7 @@ def infer_image_size(shapes: Mapping[str, tuple[int, ...]]) -> ImageSize | None:
 def flatten_observation(observation: Observation, names: tuple[str, ...], size: int | None) -> np.ndarray:
     """Concatenate the named observations into one vector, for a network with a single input.
 
-    With no names, return `state` or the layout of Gymnasium's FlattenObservation, whichever has this `size`.
+    With no names, return `state` alone or Gymnasium's FlattenObservation vector, whichever has `size` values.
     """
     default_layouts = [("state",), sorted(PROPRIOCEPTION_NAMES), sorted((*PROPRIOCEPTION_NAMES, "state"))]
     layouts = [names] if names else default_layouts

@@ -29,7 +29,7 @@ class DomainParams:
         return self.values.get(DOMAIN_PARAMETERS[name].key(subject), default)
 
     def get_vector(self, pattern: str, parts: Iterable[str], subject: str = "") -> np.ndarray:
-        """Return a vector of parameter values, such as "base_{}_m" filled in with each of the `parts` xyz."""
+        """Return the parameter named by `pattern`, such as "base_{}_m", for each of `parts` ("xyz")."""
         return np.array([self.get(pattern.format(part), subject) for part in parts])
 
     def changes(self, *names: str) -> bool:

@@ -108,7 +108,7 @@ def _up_to(high: float) -> Callable[[Any], Range]:
 
 
 def _physical_range(field: str, wide: float, narrow: float, relative: bool = True) -> Callable[[Any], Range]:
-    """Return a function that gives the range about a subject's `field`: `wide` if assumed, else `narrow`."""
+    """Return a function from a subject to its `field`'s range: ±`wide` if assumed, or else ±`narrow`."""
 
     def compute_range(subject: Any) -> Range:
         stored = getattr(subject, field)

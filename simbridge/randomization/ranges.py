@@ -125,7 +125,7 @@ def resolve_ranges(defaults: Ranges, randomize: Randomize) -> Ranges:
 
 
 def parse_range_overrides(table: Any, defaults: Ranges, origin: str) -> dict[str, tuple[float, float]]:
-    """Validate a user's ranges and return (low, high) by key. A range for one subject beats one for all."""
+    """Validate a user's ranges and return (low, high) by key. Keys with a subject override general keys."""
     if not isinstance(table, Mapping):
         raise InputError(f"{origin} is {table!r:.60}. Give a dict, such as {{'motors.delay_s': 0.05}}.")
     check_nesting(table, origin)

@@ -99,7 +99,7 @@ class HandGeometry:
                 )
 
     def _find_closed_position(self, sides: FingerLinks, config: GripperConfig) -> float:
-        """Return the gripper joint's closed position: `config.closed`, or earlier where the tips meet."""
+        """Return the gripper joint's closed position: `config.closed`, or where the tips meet if sooner."""
         if self._measure_gap(sides, {config.joint: config.closed})[0] > -MAX_OVERLAP_M:
             return config.closed
         positions = np.linspace(config.closed, config.open, CONTACT_SEARCH_SAMPLES)
@@ -151,7 +151,7 @@ class HandGeometry:
                 )
 
     def _measure_gap(self, sides: FingerLinks, joints: dict[str, float]) -> tuple[float, float, float, float]:
-        """Return the width of the gap between the fingertips, its center's y, and the tips' z and x."""
+        """Return the fingertip gap's width, its center's y, the tips' z, and the pads' central x."""
         points = self._locate_points(joints)
         upper, lower = (_gather_points(points, side) for side in sides)
         tips = upper[:, 2].max(), lower[:, 2].max()

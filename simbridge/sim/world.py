@@ -49,7 +49,7 @@ def count_substeps(control_rate: float) -> int:
 
 
 def strip_geometry(manifest: Manifest, **contents: object) -> Manifest:
-    """Return the manifest without any colliders, and with the fields in `contents` overridden."""
+    """Return the manifest without objects or static colliders. `contents` then overrides its fields."""
     background = manifest.background.model_copy(update={"collision": None})
     return manifest.model_copy(
         update={"supports": [], "fixtures": [], "objects": [], "background": background, **contents}

@@ -130,7 +130,7 @@ def segments_to_commands(segments: np.ndarray, box: JointBox, rate: float) -> np
 
 
 def _push_to_extremes(segments: np.ndarray) -> np.ndarray:
-    """Move random fractions toward 0 and 1, since informative designs favor the extremes."""
+    """Stretch values in [0, 1] toward 0 and 1, since informative trajectories favor extreme values."""
     return np.asarray(np.clip(1.6 * segments - 0.3, 0, 1))
 
 

@@ -180,7 +180,7 @@ class MotorProblem:
     def fits_as_well(
         self, one: np.ndarray, other: np.ndarray, slack: float = SIGNIFICANT_ERROR_RATIO
     ) -> np.ndarray:
-        """Tell for each joint whether the squared error with `one` is below `slack` times `other`'s."""
+        """Tell per joint whether parameters `one` give under `slack` times the squared error of `other`."""
         errors = self.compute_squared_errors(np.stack([one, other]))
         return np.asarray(errors[0] < slack * errors[1] + NOISE_FLOOR_RAD**2)
 
@@ -337,7 +337,7 @@ def _find_combined(
 ) -> np.ndarray:
     """Return a mask of the undetermined parameters whose reset to the default would worsen the fit.
 
-    They are first reset all at once, since they may cancel each other, and then one by one.
+    The parameters are first reset all at once, since they may cancel each other, and then one by one.
     """
     errors = problem.compute_squared_errors(values[None])[0]
     allowed = SIGNIFICANT_ERROR_RATIO * errors + NEGLIGIBLE_ERROR_RAD**2

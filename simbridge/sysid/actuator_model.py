@@ -38,7 +38,7 @@ class MotionWindows:
 
 
 def compute_parameter_scales(max_load: np.ndarray) -> np.ndarray:
-    """Return (joints, parameters) scales for normalization: a poor motor's values at `max_load` N m."""
+    """Return (joints, parameters) normalization scales: the parameters of a poor motor under `max_load`."""
     per_nm = 0.03 / np.maximum(max_load, 0.02 * max_load.max() + 1e-6)
     scales = np.broadcast_arrays(0.05, 0.05, 0.03, 0.01, per_nm, per_nm, 0.002, 2.0, 20.0)
     return np.stack(scales, -1)

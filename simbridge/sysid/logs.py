@@ -48,7 +48,7 @@ MIN_TOSS_SPEED_M_S = 0.15  # A falling run with less horizontal speed is a drop.
 def find_column(
     columns: Collection[str], name: str, units: Mapping[str, float]
 ) -> tuple[str, float | None] | None:
-    """Return the column `name` or `name_<unit>` and its factor to SI units (None if bare), or None."""
+    """Find the column `name` or `name_<unit>`. Return it and its SI factor (None without a unit), or None."""
     if name in columns:
         return name, None
     sizes = {f"{name}_{unit}": size for unit, size in units.items()}
@@ -95,7 +95,7 @@ class LogSamples:
     def skip(
         self, is_bad: np.ndarray, reason: str, column: str, fix: str, max_share: float = MAX_BAD_SHARE
     ) -> None:
-        """Mark rows as bad. Raise `InputError` if more than one is, and their share exceeds `max_share`."""
+        """Mark rows as bad. Raise `InputError` if several are bad and their share exceeds `max_share`."""
         new = np.flatnonzero(is_bad & self.is_good)
         self.is_good[new] = False
         share = is_bad.mean()

@@ -85,7 +85,7 @@ def find_header(candidates: Sequence[Sequence[str]], rank_header: RankHeader) ->
 
 
 def list_headings(candidates: Iterable[Sequence[str]]) -> str:
-    """Return the likely header for an error message: the first line over half as full as the fullest."""
+    """Return the likely header, for error messages: the first line with over half the maximum cell count."""
     filled = [[cell.strip() for cell in cells if cell.strip()] for cells in candidates]
     width = max(map(len, filled), default=0)
     first = next((cells for cells in filled if 2 * len(cells) > width), [])

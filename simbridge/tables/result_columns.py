@@ -84,7 +84,7 @@ _SEPARATOR = r"[\s_()\[\]:/-]"
 
 
 def resolve_alias(column: str) -> str:
-    """Return a column's standard name. A corner cell such as "Policy / Task" takes its first word."""
+    """Return a column's standard name. A heading such as "Policy / Task" resolves to its first word."""
     corner = re.fullmatch(r"([a-z]+)_?[/\\]_?([a-z]+)", column)
     if corner and {_CANONICAL.get(word) for word in corner.groups()} == {"policy", "task"}:
         return _CANONICAL[corner[1]]

@@ -87,8 +87,8 @@ class RegionDestination(Destination):
 class ObjectDestination(Destination):
     """A destination object or fixture (a receptacle), which alone must bear the target's weight.
 
-    If `stacked`, the target must also stand upright on its top. `stable_yaws` lists the headings, relative
-    to the receptacle's, at which the target stays in place when it is released.
+    If `stacked`, the target must also stand upright on top. `stable_yaws` lists the target's yaws, relative
+    to the receptacle, at which the target stays in place when it is released.
     """
 
     def __init__(self, world: World, target: Target, entry: SceneObject, stacked: bool) -> None:

@@ -49,7 +49,7 @@ class ToolCommand:
 class Expert(ABC):
     """A scripted policy for one episode. It returns `tool_delta` actions from a proportional controller.
 
-    The controller's time constant is `lookahead` seconds, so to move at a speed `decide` aims that far ahead.
+    The controller's time constant is `lookahead` seconds, so a waypoint v * `lookahead` away gives speed v.
     """
 
     observations = ("state",)

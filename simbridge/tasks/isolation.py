@@ -253,7 +253,7 @@ class _Copier(pickle.Pickler):
             self.variables += [_Global(namespace, name) for name in used if self._is_new(namespace, name)]
 
     def _find_namespaces(self, first: dict[str, Any], names: list[str]) -> list[dict[str, Any]]:
-        """Return the namespace `first`, and those of the user's modules that `names` reach from it."""
+        """Return the namespace `first`, plus the namespaces of user modules reachable from it by `names`."""
         namespaces = [first]
         for namespace in namespaces:
             for module in (namespace.get(name, sys.modules.get(name)) for name in names):

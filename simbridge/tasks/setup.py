@@ -51,7 +51,7 @@ class GivenState:
 
 @dataclass(frozen=True)
 class FeasibleState:
-    """A known feasible initial state, with the generator state and the spread that reproduce its layout."""
+    """A known feasible initial state, with the RNG state and placement radius (`spread`) that produced it."""
 
     start: InitialState
     rng: Generator  # The generator's state before the layout was sampled.
@@ -192,7 +192,7 @@ class _InitialStateSampler:
         return episode
 
     def complete(self, given: GivenState, rng: Generator, feasible: FeasibleState) -> TaskEpisode:
-        """Return an episode that starts in `given`, with the rest sampled, even if it may be infeasible."""
+        """Return an episode that starts in the state `given`, feasible or not. Unset parts are sampled."""
         pose = None if self._target is None else given.object_poses.get(self._target.index)
         for start in self._propose_from(given.joints, pose, rng, feasible):
             episode = self._begin_episode(start, rng)

@@ -115,7 +115,7 @@ class Target:
     def place_at_random(self, rng: np.random.Generator, spread: float) -> np.ndarray | None:
         """Place the object within `spread` meters of where it was scanned, at a random position and yaw.
 
-        Return its pose, or None if that is blocked or out of reach. With no spread the object keeps its
+        Return its pose, or None if the pose collides or is out of reach. With no spread the object keeps its
         scanned pose, which also suits an object that lies in or on another.
         """
         pose = self.scanned_pose
@@ -158,7 +158,7 @@ class Target:
 def list_trial_masses(target: Target, limit: float) -> list[float]:
     """List the masses at which to try a task, heaviest first, for a robot that can move `limit` kilograms.
 
-    A known mass is the only entry, or is omitted if too heavy. An assumed mass is followed by lighter ones.
+    A known mass gives one entry, or none if it exceeds `limit`. An assumed mass also gives lighter entries.
     """
     mass = target.entry.mass
     if mass.source != "assumed":

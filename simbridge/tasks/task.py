@@ -96,8 +96,8 @@ class Task(ABC):
     The class describes the task, and an instance belongs to one episode. Each episode has a new instance and
     its own copy of the variables that the class uses, so a task may remember what has happened in it.
 
-    The members from the top down to `expert` are public, and `now` is a `TaskState`. The built-in tasks
-    override later ones too, to plan grasps, check initial states for collisions and rule out shortcuts.
+    Members defined up to `expert` are public, and `now` is a `TaskState`. The built-in tasks also override
+    the later members, to plan grasps, check initial states for collisions and rule out shortcuts.
     """
 
     name: ClassVar[str] = _SnakeCaseClassName()  # type: ignore[assignment]

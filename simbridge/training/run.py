@@ -122,7 +122,7 @@ def _divide_steps(steps: int, count: int) -> list[int]:
 def _has_regressed(row: CurveRow, rows: Sequence[CurveRow], episodes: int) -> bool:
     """Return whether the success rate is over two standard errors below the best one so far.
 
-    The best of a few short evaluations is mostly luck, so the later policy wins unless it is clearly worse.
+    The best of a few short evaluations is mostly luck, so the latest policy is kept unless clearly worse.
     """
     best = max(entry.get("success", -1.0) for entry in rows)
     if "success" not in row:

@@ -187,7 +187,7 @@ def _make_rl_learner(
 
 
 def choose_horizon(config: TrainingConfig, task: type[Task], sources: Sequence[DataSource]) -> float:
-    """Return the configured horizon, or else the longest that the task, teacher or demonstrations need."""
+    """Return the configured horizon, or else the longest one needed by the task, teacher or data sets."""
     if config.horizon is not None:
         return config.horizon
     horizons = [task.training_horizon(), _find_teacher_horizon(config.teacher, task)]

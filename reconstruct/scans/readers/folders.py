@@ -168,7 +168,7 @@ def _pair_pose_files(
     partners: dict[float, float],
     warnings: list[BuildWarning],
 ) -> dict[float, Path]:
-    """Return each depth key's pose file, which may be named after the depth image or after its photo."""
+    """Return the pose file for each key of `depths`. It may be named after the depth image or the photo."""
     if not paths:
         return {}
     by_stem = {path.stem: path for path in paths}

@@ -71,7 +71,7 @@ def read(path: Path, options: ScanOptions) -> Listing:
 
 
 def _find_stream(bag: Bag, *kinds: str) -> tuple[str, str, str]:
-    """Return the image topic, stream prefix and sensor prefix of the first of `kinds` in the bag."""
+    """Return the image topic, stream prefix and sensor prefix of the first stream in `kinds` that exists."""
     for kind in kinds:
         for topic in sorted(bag.topics):
             if match := re.fullmatch(IMAGE_TOPIC.format(kind), topic):

@@ -74,7 +74,7 @@ class ColorCamera:
         return Projection(pixels, local, estimated.diagonal()[:2], self.focal_scale, motion.velocity)
 
     def split_zoom(self) -> tuple[np.ndarray, "ColorCamera"]:
-        """Move the intrinsics correction to the depth camera. Return that zoom and the new color camera."""
+        """Move the intrinsics correction to the depth camera. Return the 3x3 zoom and new color camera."""
         sideways = np.array([self.focal_scale, self.focal_scale, 1] * 2)
         offset = twist_to_pose(pose_to_twist(self.color_from_depth) * sideways)
         return np.linalg.inv(self.zoom), ColorCamera(color_from_depth=offset, lag_frames=self.lag_frames)

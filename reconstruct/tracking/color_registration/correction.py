@@ -106,7 +106,7 @@ def _choose_cheapest(conventions: Sequence[Convention], costs: np.ndarray) -> Co
 
 @dataclass(frozen=True)
 class Registration:
-    """The color camera relative to the depth camera, in the fields of the manifest's `ColorRegistration`."""
+    """The color camera's deviation from the depth camera, with the fields of `ColorRegistration`."""
 
     focal_scale: float
     principal_shift_px: list[float]

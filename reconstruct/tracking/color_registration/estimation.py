@@ -59,7 +59,7 @@ class Fold(NamedTuple):
 
 
 def estimate_across_frames(fitted: Fold, unseen: Fold) -> ColorCamera | None:
-    """Fit a color camera to the fold `fitted`. Return None unless it beats the stated one on `unseen`."""
+    """Fit a color camera to `fitted`. Return None unless it beats the scan's calibration on `unseen`."""
     stated = ColorCamera()
     camera = _fit_to_contours(fitted.samples, stated)
     if improves_contours(camera, stated, unseen.samples, ACROSS_FRAMES_MARGIN):

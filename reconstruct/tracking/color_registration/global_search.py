@@ -39,7 +39,7 @@ MAX_MISMATCH_RATIO = 0.6  # A fit must cut the stated camera's mismatch to this,
 def search_by_contours(samples: Sequence[FrameSample]) -> list[ColorCamera]:
     """Return the color cameras that best align depth contours with photo edges, to within a few pixels.
 
-    Every focal length is tried with every image shift. Baselines and time lags are then tried at the best.
+    Every focal length is tried with every image shift, then the best results with baselines and time lags.
     """
     correlator = _Correlator(samples[:: -(-len(samples) // MAX_SAMPLES)])
     scores = np.array([correlator.find_best_shift(ColorCamera(scale))[0] for scale in FOCAL_SCALES])

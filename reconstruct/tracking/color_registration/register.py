@@ -122,7 +122,7 @@ class _Evidence:
         return list(self._samples.values())
 
     def estimate(self, frames: list[int]) -> list[_Estimate]:
-        """Estimate the color cameras of frames of one sensor. Keep only those that beat the stated one."""
+        """Estimate the color cameras of one sensor's frames. Keep those that beat the scan's calibration."""
         usable = self._usable.intersection(frames)
         groups = [group for group in self._scan.viewpoints if not usable.isdisjoint(group)]
         viewpoints = {min(usable.intersection(group)): group for group in groups}

@@ -78,7 +78,7 @@ class FrameSample:
         return np.einsum("nmc,nc->nm", field, edge_maps.encode_double_angles(normals))
 
     def score_contours(self, camera: ColorCamera) -> np.ndarray:
-        """Return, for each contour point, the strength of the photo's edge under it. Chance gives about 0."""
+        """Return the photo's edge strength under each contour point. Unrelated images give about 0."""
         pixels = self.project_contours(camera, 1).pixels
         return self.edge_responses(pixels, 1, CONTOUR_TOLERANCE_PX).mean(axis=1)
 

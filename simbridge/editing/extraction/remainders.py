@@ -49,7 +49,7 @@ def find_remainder(
 
 
 def are_stacked(first: Instance, second: Instance, voxel: float) -> bool:
-    """Return whether one object stands on the other, which then spans over half of its footprint."""
+    """Return whether either object stands on the other, with over half of its footprint supported."""
     for lower, upper in ((first, second), (second, first)):
         outline = shapely.multipoints(upper.points[:, :2]).convex_hull
         below = lower.points[lower.points[:, 2] < np.quantile(upper.points[:, 2], 0.02) + voxel, :2]

@@ -33,7 +33,7 @@ SIGMAS_PER_MEDIAN = 1.48  # Converts a median absolute deviation to a standard d
 
 @dataclass(frozen=True)
 class Rescan:
-    """A local surface that is fused from renders of the scene's splats, with each vertex's object."""
+    """A local surface fused from renders of the scene's splats, with the object that owns each vertex."""
 
     views: list[DepthView]
     surface: SceneSurface

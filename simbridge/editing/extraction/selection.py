@@ -273,7 +273,7 @@ def _find_best_view(rescan: Rescan, point: np.ndarray) -> tuple[DepthView, np.nd
 
 
 def _render_keyframes(rescan: Rescan, first: DepthView, subject: np.ndarray) -> list[Keyframe]:
-    """Render keyframes for the view `first`, then for other views of `subject`, nearest to `first` first."""
+    """Render keyframes of the view `first`, then of other views of `subject`, sorted by distance from it."""
     others = [view for view in choose_views(rescan.views, subject, MASKED_VIEWS) if view is not first]
     pose = first.world_from_camera
     others.sort(key=lambda view: float(np.linalg.norm((view.world_from_camera - pose)[:, 3])))
