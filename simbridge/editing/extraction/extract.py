@@ -173,7 +173,7 @@ def _find_sources(draft: Draft, target: _Target) -> dict[int, SceneObject]:
 def _find_whole_fixture(
     draft: Draft, request: Extract, target: _Target, sources: dict[int, SceneObject]
 ) -> SceneObject | None:
-    """Return the fixture that the selection covers entirely, if any. Refuse to cover a movable object."""
+    """Return the fixture that the selection covers entirely, if any. Refuse a whole movable object."""
     if (
         request.shape is not None
         or len(sources) != 1
