@@ -48,7 +48,7 @@ class Views:
         return Views(self.pinholes, torch.from_numpy(poses), self.width, self.height)
 
     def share_camera_with(self, view: "Views") -> bool:
-        """Return whether every view has the image size, intrinsics and pose of body 0 that `view` has."""
+        """Return whether all views match `view` in image size, intrinsics and body 0's `camera_from_body`."""
         pairs = ((self.pinholes, view.pinholes), (self.camera_from_body[:, 0], view.camera_from_body[:, 0]))
         return (self.width, self.height) == (view.width, view.height) and all(
             (ours.numpy(force=True) == theirs.numpy(force=True)).all() for ours, theirs in pairs

@@ -304,7 +304,7 @@ class TextureScorer:
             self._neighbors[later].append(earlier)
 
     def score(self, place: int, offset: int) -> float:
-        """Return a photo's best agreement with its two neighbors, when each uses the depth `offset` later."""
+        """Return a photo's best agreement with a nearby photo, each using the depth `offset` slots later."""
         pair, *others = (self._pair_with_frame(index, offset) for index in (place, *self._neighbors[place]))
         scores = (self._comparison.compare(pair, other) or 0.0 for other in others if pair and other)
         return max(scores, default=0.0)

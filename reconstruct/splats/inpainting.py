@@ -65,7 +65,7 @@ class SupportInpainting:
         self._holes = _find_holes(opacity > 0.7, np.isfinite(gaps)).ravel()
 
     def splats(self, rim: float) -> Gaussians:
-        """Return inpainted disc splats within `rim` of the object's footprint, and in adjoining holes."""
+        """Return inpainted disc splats for the object's footprint, a margin `rim`, and adjoining holes."""
         rows = (self._gaps < rim + self._spacing) | self._holes
         points = np.column_stack([self.places[rows], np.full(rows.sum(), self._height)])
         normals = np.tile((0.0, 0.0, 1.0), (len(points), 1))

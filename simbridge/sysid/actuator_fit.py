@@ -202,7 +202,7 @@ class MotorProblem:
         ]
 
     def solve(self, values: np.ndarray, fixed: np.ndarray | bool = False) -> np.ndarray:
-        """Fit from `values`, with a weak prior of an ideal motor. `fixed` entries and limits of 0 stay."""
+        """Fit the parameters from `values`, with a weak prior. `fixed` entries and limits of 0 are held."""
         self._noise = np.sqrt(self.compute_squared_errors(values[None])[0]) + NOISE_FLOOR_RAD
         is_limit = np.isin(np.arange(len(PARAMETER_NAMES)), LIMIT_INDICES)
         free = np.unique(self._index[~(is_limit & (values == 0) | fixed)])
