@@ -60,6 +60,13 @@ def test_a_tie_in_simulation_counts_against_the_better_real_policy_alone():
     assert pooled["spearman"] == pytest.approx(np.sqrt(3) / 2)
 
 
+@pytest.fixture(scope="module")
+def published_reports(real_data):
+    tables = ("simpler", "real2sim_eval")
+    return {table: correlate(real_data / "results" / f"{table}.csv").to_dict() for table in tables}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("table", "over", "pearson", "mmrv"),
     [
@@ -72,8 +79,8 @@ def test_a_tie_in_simulation_counts_against_the_better_real_policy_alone():
         ("real2sim_eval", "t_block_pushing", 0.915, 0.125),
     ],
 )
-def test_published_tables_give_their_known_figures(real_data, table, over, pearson, mmrv):
-    report = correlate(real_data / "results" / f"{table}.csv").to_dict()
+def test_published_tables_give_their_known_figures(published_reports, table, over, pearson, mmrv):
+    report = published_reports[table]
     figures = (report | report["tasks"])[over]
     assert (round(figures["pearson"], 3), round(figures["mmrv"], 3)) == (pearson, mmrv)
     assert report["warnings"] == []
@@ -235,6 +242,7 @@ def test_arguments_that_make_no_study_are_refused(tables, message):
         correlate(*tables)
 
 
+@pytest.mark.slow
 def test_the_command_writes_json_and_a_plot_without_pytorch_or_open3d(tmp_path):
     table = saved(tmp_path, COUNTS.replace("lift", r"_lift $\bad$").replace("act", "<img src=x>|[a](b)"))
     result = command("correlate", "--sim", table, "--real", table, "--json", "-o", tmp_path / "out")
@@ -252,6 +260,7 @@ def test_the_command_writes_json_and_a_plot_without_pytorch_or_open3d(tmp_path):
         assert not imported & {"torch", "open3d", "pybullet"}
 
 
+@pytest.mark.slow
 def test_the_command_refuses_tables_that_share_no_row_and_leaves_nothing(tmp_path):
     sim, real = saved(tmp_path, COUNTS.replace("lift", "push"), "sim.csv"), saved(tmp_path, COUNTS)
     result = command("correlate", "--sim", sim, "--real", real, "--json", "-o", tmp_path / "out")

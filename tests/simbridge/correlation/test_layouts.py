@@ -225,6 +225,7 @@ def test_what_is_ambiguous_is_refused_with_the_cause(save, text, message):
         read((save(SIM + "c,push,1,50", "sim.csv"), "sim"), (save(text), "real"))
 
 
+@pytest.mark.slow
 def test_too_many_results_are_refused():
     table = [{"policy": f"p{number}", "task": "lift", "success": 1} for number in range(MAX_RESULTS // 2 + 1)]
     with pytest.raises(InputError, match="limit is 10,000"):

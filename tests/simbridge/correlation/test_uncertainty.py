@@ -43,6 +43,7 @@ def test_more_policies_and_more_trials_each_narrow_the_interval():
     assert width(longer) > 0.1  # Five policies leave doubt, however long they are tried.
 
 
+@pytest.mark.slow
 def test_the_noise_ceiling_is_what_a_perfect_simulator_scores():
     rng, true = np.random.default_rng(0), np.linspace(0.3, 0.7, 10)
     studies_run = rng.binomial(30, true, (2, 2000, 10)) / 30
@@ -54,6 +55,7 @@ def test_the_noise_ceiling_is_what_a_perfect_simulator_scores():
     assert typical < 0.8 and np.mean(ceilings) == pytest.approx(typical, abs=0.1)
 
 
+@pytest.mark.slow
 def test_intervals_hold_the_truth_in_simulated_studies():
     hits = [hit for number in range(25) for _, hit in studies.study(np.random.default_rng([0, number]))]
     assert 0.93 <= np.mean(hits) <= 0.99
@@ -108,6 +110,7 @@ def test_the_policy_that_is_left_out_has_no_part_in_its_own_prediction():
     assert predicted[0].predicted["p0"] == predicted[1].predicted["p0"]
 
 
+@pytest.mark.slow
 def test_paired_trials_narrow_the_interval_only_if_the_simulator_knows_something():
     rng = np.random.default_rng(0)
     sim = rng.random(400) < 0.5

@@ -51,12 +51,14 @@ def test_the_seed_alone_decides_the_layout():
     assert np.array_equal(first, again) and not np.allclose(first, other)
 
 
+@pytest.mark.slow
 def test_the_scan_passes_inspection_and_has_dropouts(scan):
     summary, _ = inspect_scan(scan.path)
     assert (summary.frames, summary.warnings) == (18, [])
     assert 0.8 < summary.depth_coverage < 0.995
 
 
+@pytest.mark.slow
 def test_depth_lies_on_the_true_shapes_with_a_millimetre_of_noise(tabletop, points):
     truth = o3d.t.geometry.RaycastingScene()
     for entry in tabletop.objects:
@@ -66,6 +68,7 @@ def test_depth_lies_on_the_true_shapes_with_a_millimetre_of_noise(tabletop, poin
     assert 0.0002 < np.median(errors) < 0.001 and errors.max() < 0.006
 
 
+@pytest.mark.slow
 def test_the_cameras_see_the_bottom_of_the_cup(tabletop, points):
     (cup,) = (entry.mesh for entry in tabletop.objects if entry.name == "cup")
     inside = points[np.linalg.norm(points[:, :2] - cup.centroid[:2], axis=1) < 0.018]

@@ -81,6 +81,7 @@ def test_the_droid_preset_sends_the_same_bytes_as_openpis_own_client(server, tmp
         assert np.allclose(chunk, np.column_stack([arm, np.sign(actions[:8, 7] - 0.5)]))
 
 
+@pytest.mark.slow
 def test_a_served_policy_is_evaluated_from_workers(server, bare_scene):
     holding = server(
         lambda _, m: pack({"actions": np.tile([*unpack(m)["observation/joint_position"], 0], (8, 1))})
@@ -93,6 +94,7 @@ def test_a_served_policy_is_evaluated_from_workers(server, bare_scene):
     assert [(row["successes"], row["trials"]) for row in results.rows()] == [(2, 2), (0, 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "kind", "reason"),
     [
@@ -121,6 +123,7 @@ def test_a_server_that_is_down_does_not_stop_the_others(bare_scene):
     assert "Cannot reach" in results.faults()[0] and not results.errors()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("drops", "expected"), [(1, (2, 2, 0)), (100, (1, 2, 1))])
 def test_a_lost_connection_is_retried_unless_the_episode_causes_it(server, bare_scene, drops, expected):
     goals, dropped = [], []
@@ -156,6 +159,7 @@ def make_quoting_handler(heard):
     return answer
 
 
+@pytest.mark.slow
 def test_a_password_reaches_its_server_and_no_output(server, bare_scene, tmp_path):
     heard, password = [], "Zq7=Zq7/Zq7#Zq7@Zq7"
     address = server(make_quoting_handler(heard))
@@ -186,6 +190,7 @@ def test_a_default_name_has_no_credentials(source, name):
     assert parse_policy_arguments([source]) == {name: source}
 
 
+@pytest.mark.slow
 def test_an_api_key_goes_only_to_the_server_that_it_is_for(server, bare_scene, monkeypatch):
     monkeypatch.setenv("OPENPI_API_KEY", "sk-123456\n")
     ours, theirs = [], []
@@ -208,18 +213,19 @@ def test_the_droid_preset_must_be_told_the_action_space():
 
 
 SERVED_COMMANDS = {
-    "collect": "--keep-failures --observation={} --image-size=32 --policy",
-    "train": "--method=dagger --steps=2 --evaluations=0 --observation={} --image-size=32 --teacher",
+    "collect": "--keep-failures --observation=rgb_fixed --image-size=32 --policy",
+    "train": "--method=dagger --steps=2 --evaluations=0 --observation=rgb_fixed --image-size=32 --teacher",
     "diagnose": "--policy",
 }
 
 
-def run_served(command, scene, source, folder, out, observation="state"):
+def run_served(command, scene, source, folder, out):
     common = ["--task=reach", "--episodes=2", "--horizon=0.1", "--workers=1", f"--out={out}"]
-    options = SERVED_COMMANDS[command].format(observation).split()
+    options = SERVED_COMMANDS[command].split()
     return commands.run(command, scene, *common, *options, source, cwd=folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", SERVED_COMMANDS)
 def test_no_command_stores_or_prints_a_password(server, bare_scene, tmp_path, command):
     password, heard, quotes = "Zq7 Zq7/Zq7*Zq7", [], False
@@ -241,6 +247,7 @@ def test_no_command_stores_or_prints_a_password(server, bare_scene, tmp_path, co
     assert not [text for text in texts if any(secret in text for secret in secrets)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "result"), [("collect", "*.mp4"), ("train", "weights.safetensors")])
 def test_a_scene_that_is_replaced_meanwhile_changes_no_data(server, scenes, tmp_path, command, result):
     things, replacements = scenes.tabletop(), []
@@ -254,7 +261,7 @@ def test_a_scene_that_is_replaced_meanwhile_changes_no_data(server, scenes, tmp_
 
     address, contents = server(answer), []
     for out in ("undisturbed", "disturbed"):
-        done = run_served(command, desk, address, tmp_path, out, "rgb_fixed")
+        done = run_served(command, desk, address, tmp_path, out)
         assert done.returncode == 0 and not replacements, done.stderr
         contents.append(next((tmp_path / out).rglob(result)).read_bytes())
         replacements.append(scenes.write_scene(tmp_path / "other", {"box": things["box"]}))

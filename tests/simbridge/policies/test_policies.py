@@ -151,6 +151,7 @@ def test_random_actions_fill_their_range_and_depend_on_the_seed_alone(env):
     assert not np.array_equal(actions, first_actions(env, "random", count=100, seed=6))
 
 
+@pytest.mark.slow
 def test_an_experts_faults_show_in_its_results(bare_scene):
     policies = {
         "blind": ScriptedExpert(aim_error=0.2),

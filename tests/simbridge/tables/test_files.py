@@ -56,6 +56,7 @@ def test_far_cells_and_vast_merged_ranges_cost_no_memory(tmp_path):
     assert row["success_rate"] == "0.5" and peak_bytes < 20e6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make_content", "message"),
     [
