@@ -45,10 +45,13 @@ def bake_texture(mesh: Triangles, splats: Gaussians) -> TexturedMesh:
     across = int(np.ceil(np.sqrt(len(faces))))
     down, right = (np.indices((CELL_TEXELS, CELL_TEXELS)) - 1).clip(0) / (CELL_TEXELS - 3)
     weights = np.dstack([(1 - right - down).clip(0), right, down])
-    points = np.einsum("yxc,fcd->fyxd", weights / weights.sum(axis=2, keepdims=True), corners)
-    cells = np.zeros((across**2, CELL_TEXELS, CELL_TEXELS, 3), np.uint8)
+    weights = (weights / weights.sum(axis=2, keepdims=True)).reshape(-1, 3)
+    # Texels in a cell's margin repeat points of the face, and each point is looked up only once.
+    distinct, texel_points = np.unique(weights, axis=0, return_inverse=True)
+    points = np.einsum("pc,fcd->fpd", distinct, corners)
+    cells = np.zeros((across**2, CELL_TEXELS**2, 3), np.uint8)
     colors = interpolate_colors(splats, points.reshape(-1, 3), COLOR_NEIGHBORS)
-    cells[: len(faces)] = np.rint(255 * colors).reshape(points.shape)
+    cells[: len(faces)] = np.rint(255 * colors).reshape(points.shape)[:, texel_points]
     side = across * CELL_TEXELS
     image = cells.reshape(across, across, CELL_TEXELS, CELL_TEXELS, 3).swapaxes(1, 2).reshape(side, side, 3)
     origins = CELL_TEXELS * np.column_stack(np.divmod(np.arange(len(faces)), across)[::-1])
@@ -80,7 +83,7 @@ class ExportBody:
 
     @property
     def grip_friction(self) -> float:
-        """The friction against fingers. It differs from the surface's if that was identified on a support."""
+        """The friction against fingers, which is stored apart from a friction identified on a support."""
         friction = self.surface.friction
         if friction.grip is None or self.inertial is None:
             return friction.value

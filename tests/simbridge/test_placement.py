@@ -7,15 +7,15 @@ from reconstruct.core.transforms import invert, look_at, make_pose, rotation_abo
 from reconstruct.scene.manifest import Manifest, Robot
 from simbridge import InputError
 from simbridge.placement import place_robot_and_cameras
-from tests.simbridge.playing import expert_succeeds
+from tests.simbridge.episodes import expert_succeeds
 from tests.simbridge.scenes import Thing, block
 
 
-def furnished(scene):
+def place(scene):
     return place_robot_and_cameras(scene.folder, scene.manifest)
 
 
-def changed(scene, **fields):
+def with_manifest(scene, **fields):
     return replace(scene, manifest=scene.manifest.model_copy(update=fields))
 
 
@@ -41,29 +41,30 @@ def test_the_fixed_camera_shows_every_object(table_scene):
 def test_the_fixed_camera_backs_off_and_comes_down_from_a_close_overhead_scan(table_scene):
     overhead = look_at((0.0, 0.1, 0.4), (0, 0, 0))
     cameras = [table_scene.manifest.scan_cameras[0].model_copy(update={"mount_from_camera": overhead})]
-    x, y, z = np.array(furnished(changed(table_scene, scan_cameras=cameras)).cameras[0].mount_from_camera)[
+    x, y, z = np.array(place(with_manifest(table_scene, scan_cameras=cameras)).cameras[0].mount_from_camera)[
         :3, 3
     ]
     assert np.hypot(y, z) > 0.7
     assert abs(x) < 0.05 and 50 < np.degrees(np.arctan2(z, y)) < 60
 
 
-def test_a_furnished_manifest_is_stored_and_kept_as_it_is(table_scene):
+def test_a_placed_manifest_is_stored_and_kept_as_it_is(table_scene):
     manifest = place_robot_and_cameras(table_scene.folder, table_scene.manifest)
     stored = Manifest.model_validate_json(manifest.model_dump_json())
     assert stored == manifest == place_robot_and_cameras(table_scene.folder, table_scene.manifest)
-    assert furnished(replace(table_scene, manifest=stored)) is stored
+    assert place(replace(table_scene, manifest=stored)) is stored
 
 
 def test_the_users_own_robot_or_cameras_are_kept(table_scene):
     robot = Robot(model="panda", scene_from_base=make_pose(rotation_about_z(np.pi / 2), (0, -0.5, 0)))
-    manifest = furnished(changed(table_scene, robot=robot))
+    manifest = place(with_manifest(table_scene, robot=robot))
     assert (manifest.robot, len(manifest.cameras)) == (robot, 2)
     cameras = table_scene.manifest.scan_cameras[:1]
-    manifest = furnished(changed(table_scene, cameras=cameras))
+    manifest = place(with_manifest(table_scene, cameras=cameras))
     assert (manifest.robot.model, manifest.cameras) == ("panda", cameras)
 
 
+@pytest.mark.slow
 def test_the_robot_comes_from_the_only_open_side(scene_of, open_env):
     sides = [wall for x in (-0.4, 0.4) for wall in block(0.3, 2, 1, at=(x, 0, 0))]
     scene = scene_of(
@@ -75,6 +76,7 @@ def test_the_robot_comes_from_the_only_open_side(scene_of, open_env):
     assert expert_succeeds(env, seed=1000)
 
 
+@pytest.mark.slow
 def test_of_objects_spread_over_a_room_the_largest_group_is_served(scene_of, open_env):
     places = {"alone": (0, 0), "left": (1.5, 0.1), "right": (1.5, -0.1)}
     scene = scene_of({name: Thing(block(0.05, 0.04, 0.05), at) for name, at in places.items()}, table=(5, 5))
@@ -92,4 +94,4 @@ def test_a_scene_with_no_room_warns_and_its_tasks_are_refused(scene_of, open_env
 
 def test_an_unknown_robot_is_refused(table_scene):
     with pytest.raises(InputError, match=r"Unknown robot 'ur5'.*panda"):
-        furnished(changed(table_scene, robot=Robot(model="ur5", scene_from_base=np.eye(4))))
+        place(with_manifest(table_scene, robot=Robot(model="ur5", scene_from_base=np.eye(4))))

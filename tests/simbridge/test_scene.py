@@ -76,6 +76,7 @@ def test_render_refuses_what_is_not_a_camera_or_a_pose(table_scene, change, mess
         table_scene.render(**VIEW | change)
 
 
+@pytest.mark.slow
 def test_a_moved_scene_renders_without_any_physics_or_geometry_library(table_scene, tmp_path):
     moved = shutil.copytree(table_scene.folder, tmp_path / "moved scène")
     code = (
@@ -161,6 +162,7 @@ def test_objects_are_listed_and_looked_up_by_name(table_scene):
         objects["cupp"]
 
 
+@pytest.mark.slow
 def test_a_named_camera_renders_as_its_matrices_do(edited_scene):
     assert edited_scene.cameras.names == ["fixed", "wrist"]
     fixed, poses = edited_scene.cameras["fixed"], {"box": make_pose(None, (0, 0, 0.1))}
@@ -173,6 +175,7 @@ def test_a_named_camera_renders_as_its_matrices_do(edited_scene):
     assert np.mean(wide.ids == square.ids[35:125]) > 0.999 and wide.ids.any()
 
 
+@pytest.mark.slow
 def test_a_wrist_camera_renders_from_the_rest_posture_without_the_robot(edited_scene, open_env):
     env = open_env(edited_scene, None, observations=["depth_wrist"])
     at_rest = {"joint_positions": env.world.robot.kinematics.rest}
@@ -181,6 +184,7 @@ def test_a_wrist_camera_renders_from_the_rest_posture_without_the_robot(edited_s
     assert 0.5 < np.mean(np.abs(depth - seen) < 0.005) < 1
 
 
+@pytest.mark.slow
 def test_render_refuses_a_camera_that_is_missing_or_given_twice(table_scene, edited_scene):
     for scene, arguments, message in [
         (table_scene, {"camera": "fixed"}, "has no cameras"),
@@ -193,6 +197,7 @@ def test_render_refuses_a_camera_that_is_missing_or_given_twice(table_scene, edi
             scene.render(**arguments)
 
 
+@pytest.mark.slow
 def test_a_client_is_rendered_as_it_is_now(edited_scene, client):
     client.createMultiBody(0, client.createCollisionShape(pybullet.GEOM_SPHERE, 0.01))  # The user's own.
     bodies = edited_scene.add_to(client)
@@ -210,6 +215,7 @@ def test_a_client_is_rendered_as_it_is_now(edited_scene, client):
     assert 2 not in view.ids
 
 
+@pytest.mark.slow
 def test_a_client_without_the_scene_is_refused(table_scene, edited_scene, client):
     table_scene.add_to(client)
     client.resetSimulation()

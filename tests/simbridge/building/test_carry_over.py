@@ -42,7 +42,7 @@ objects.glass.mass = 0.2
 PANDA = Robot(model="panda", scene_from_base=np.eye(4))
 
 
-def built(folder, things=THINGS, shift=0.0, wall=0.3):
+def write_build(folder, things=THINGS, shift=0.0, wall=0.3):
     """With a `shift`, the same place comes out with another origin."""
     moved = {
         f"object_{n}": replace(t, position=np.add(t.position, (shift, 0))) for n, t in enumerate(things, 1)
@@ -56,7 +56,7 @@ def built(folder, things=THINGS, shift=0.0, wall=0.3):
 @pytest.fixture(scope="module")
 def earlier(tmp_path_factory):
     home = tmp_path_factory.mktemp("earlier")
-    built(scene := home / "scene")
+    write_build(scene := home / "scene")
     shutil.copy(write_arm(home), home / "spare.toml")
     trimesh.creation.box((0.03,) * 3).export(home / "cube.obj")
     for text in (FIRST, SECOND):
@@ -68,14 +68,15 @@ def earlier(tmp_path_factory):
     return PreviousScene(scene, read_manifest(scene), {}, [])
 
 
-def rebuilt(folder, manifest, earlier, keeps_robot=True):
-    manifest, newcomer, lost = carry_over_edits(folder, manifest, PANDA, earlier, keeps_robot)
-    write_manifest(folder, place_robot_and_cameras(folder, manifest, newcomer))
+def rebuild(folder, manifest, earlier, keeps_robot=True):
+    manifest, unplaced_robot, lost = carry_over_edits(folder, manifest, PANDA, earlier, keeps_robot)
+    write_manifest(folder, place_robot_and_cameras(folder, manifest, unplaced_robot))
     return load_scene(folder).manifest, "; ".join(lost)
 
 
+@pytest.mark.slow
 def test_at_another_quality_everything_is_kept(earlier, tmp_path):
-    new, lost = rebuilt(tmp_path, built(tmp_path), earlier)
+    new, lost = rebuild(tmp_path, write_build(tmp_path), earlier)
     old = earlier.manifest
     assert lost == ""
     assert {each.name: each for each in new.objects} == {each.name: each for each in old.objects}
@@ -83,8 +84,9 @@ def test_at_another_quality_everything_is_kept(earlier, tmp_path):
         assert getattr(new, field) == getattr(old, field)
 
 
+@pytest.mark.slow
 def test_in_a_longer_scan_of_the_place_what_is_found_again_is_kept_and_the_rest_is_named(earlier, tmp_path):
-    new, lost = rebuilt(tmp_path, built(tmp_path, THINGS[::-1], shift=0.05), earlier)
+    new, lost = rebuild(tmp_path, write_build(tmp_path, THINGS[::-1], shift=0.05), earlier)
     objects = {each.name: each for each in new.objects}
     assert (objects["mug"].mass.value, objects["mug"].friction.source) == (0.31, "measured")
     assert objects["mug"].scene_from_object[0][3] == pytest.approx(-0.1, abs=0.002)
@@ -95,16 +97,18 @@ def test_in_a_longer_scan_of_the_place_what_is_found_again_is_kept_and_the_rest_
     assert "merges and splits" in lost and "pot" in lost and "mug" not in lost and "camera" not in lost
 
 
+@pytest.mark.slow
 def test_in_a_scan_of_another_place_only_what_belongs_to_the_robot_is_kept(earlier, tmp_path):
-    new, lost = rebuilt(tmp_path, built(tmp_path, THINGS[:1], shift=0.05, wall=-0.4), earlier)
+    new, lost = rebuild(tmp_path, write_build(tmp_path, THINGS[:1], shift=0.05, wall=-0.4), earlier)
     assert [each.name for each in new.objects] == ["object_1"] and new.objects[0].mass.source == "assumed"
     assert (new.robot.model, new.robot.source) == (earlier.manifest.robot.model, "assumed")
     assert [camera.calibrated for camera in new.cameras] == [False, True]
     assert all(words in lost for words in ("mug", "cube", "robot's place", "camera fixed", "table"))
 
 
+@pytest.mark.slow
 def test_another_robot_takes_neither_the_old_ones_place_nor_its_camera(earlier, tmp_path):
-    new, lost = rebuilt(tmp_path, built(tmp_path), earlier, keeps_robot=False)
+    new, lost = rebuild(tmp_path, write_build(tmp_path), earlier, keeps_robot=False)
     assert (new.robot.model, new.robot.source) == ("panda", "assumed")
     assert [camera.calibrated for camera in new.cameras] == [True, False]
     assert "robot is now panda" in lost and "camera wrist" in lost and "mug" not in lost
@@ -112,11 +116,13 @@ def test_another_robot_takes_neither_the_old_ones_place_nor_its_camera(earlier, 
 
 def test_a_given_place_and_a_change_by_hand_before_an_edit_are_not_lost_in_silence(tmp_path):
     with open_draft_folder(scene := tmp_path / "scene", "scene") as draft:
-        built(draft, THINGS[:1])
+        write_build(draft, THINGS[:1])
     with (scene / "objects/object_1/collision.obj").open("a") as file:
         file.write("# mine\n")
     (tmp_path / "edits.toml").write_text("objects.object_1 = {name = 'mug', yaw_degrees = 40}")
     simbridge.edit(scene, tmp_path / "edits.toml")
     with open_atomic_output(scene, "scene") as claim:
-        _, lost = rebuilt(claim.draft, built(claim.draft, THINGS[:1], shift=0.05), read_previous_scene(claim))
+        _, lost = rebuild(
+            claim.draft, write_build(claim.draft, THINGS[:1], shift=0.05), read_previous_scene(claim)
+        )
     assert "by hand to objects/object_1/collision.obj" in lost and "the place that mug was given" in lost

@@ -21,11 +21,13 @@ from simbridge.robots.model import PANDA
 from tests.simbridge.cli.commands import run
 from tests.simbridge.scenes import write_scene
 
+pytestmark = pytest.mark.slow
+
 INTRINSICS, FLAG, SHAPE = make_intrinsics(420, 425, 243, 178), "420,425,243,178", (360, 480)
 CAMERA = look_at((0.15, -0.4, 0.5), (0.02, 0, 0))
 
 
-def print_at(points):
+def sample_cloth(points):
     """The colours of a patterned cloth."""
     waves = np.random.default_rng(0).normal(0, 90, (40, 2))
     mix = np.random.default_rng(1).normal(0, 0.022, (40, 3)) + np.random.default_rng(2).normal(
@@ -34,10 +36,10 @@ def print_at(points):
     return (0.45 + np.sin(points[..., :2] @ waves.T + np.arange(40)) @ mix).clip(0.02, 0.98)
 
 
-def photograph(path, pose, gains=(1, 1, 1), gamma=1.0):
+def write_photo(path, pose, gains=(1, 1, 1), gamma=1.0):
     """Traced through the pattern itself, and not drawn from the splats."""
-    ways = make_pixel_rays(INTRINSICS, SHAPE) @ pose[:3, :3].T
-    colors = print_at(pose[:3, 3] - ways * pose[2, 3] / ways[..., 2:])
+    rays = make_pixel_rays(INTRINSICS, SHAPE) @ pose[:3, :3].T
+    colors = sample_cloth(pose[:3, 3] - rays * pose[2, 3] / rays[..., 2:])
     levels = 255 * (colors * gains).clip(0, 1) ** gamma + np.random.default_rng(0).normal(0, 1, colors.shape)
     Image.fromarray(levels.round().clip(0, 255).astype(np.uint8)).save(path)
     return path
@@ -49,7 +51,7 @@ def cloth(tmp_path_factory):
     points = np.pad(np.mgrid[-0.7:0.7:0.004, -0.7:0.7:0.004].reshape(2, -1).T, ((0, 0), (0, 1)))
     write_ply(
         folder / "background/splats.ply",
-        make_disc_splats(points, np.tile((0.0, 0, 1), (len(points), 1)), print_at(points), 0.0024),
+        make_disc_splats(points, np.tile((0.0, 0, 1), (len(points), 1)), sample_cloth(points), 0.0024),
     )
     return folder
 
@@ -61,7 +63,7 @@ def scene(cloth, tmp_path):
 
 def test_a_camera_is_placed_and_its_colours_reach_its_observations(scene, tmp_path, open_env):
     look = {"gains": (1.15, 0.95, 0.75), "gamma": 1.3}
-    frame = photograph(tmp_path / "frame.png", CAMERA, **look)
+    frame = write_photo(tmp_path / "frame.png", CAMERA, **look)
     result = run("calibrate", "camera", scene, frame, "--intrinsics", FLAG, "--size", "240", "--json")
     error = compute_pose_delta(np.array(json.loads(result.stdout)["scene_from_camera"]), CAMERA)
     assert np.linalg.norm(error[:3]) < 0.005 and np.linalg.norm(error[3:]) < np.radians(0.5)
@@ -70,12 +72,12 @@ def test_a_camera_is_placed_and_its_colours_reach_its_observations(scene, tmp_pa
         return open_env(scene, "reach", observations=["rgb_fixed"]).reset(seed=0)[0]["rgb_fixed"]
 
     plain = observed()
-    figures = calibrate_color(scene, [frame], "fixed", None)
+    result = calibrate_color(scene, [frame], "fixed", None)
     color_map = read_manifest(scene).cameras[0].color_map
     assert plain.shape == (180, 240, 3) and np.array_equal(observed(), apply_color_map(plain, color_map))
-    assert figures["error_after"] < 0.2 * figures["error_before"]
+    assert result["error_after"] < 0.2 * result["error_before"]
     other = look_at((-0.3, 0.2, 0.6), (0, 0.1, 0))
-    true, seen = (np.array(Image.open(photograph(frame, other, **each))) for each in ({}, look))
+    true, seen = (np.array(Image.open(write_photo(frame, other, **each))) for each in ({}, look))
     assert (
         np.abs(apply_color_map(true, color_map) - seen.astype(int)).mean()
         < 0.2 * np.abs(true - seen.astype(int)).mean()
@@ -83,7 +85,7 @@ def test_a_camera_is_placed_and_its_colours_reach_its_observations(scene, tmp_pa
 
 
 def test_a_camera_on_the_hand_is_stored_against_the_tool(scene, tmp_path):
-    frame, joints = photograph(tmp_path / "frame.png", CAMERA), ",".join(map(str, PANDA.rest_joints))
+    frame, joints = write_photo(tmp_path / "frame.png", CAMERA), ",".join(map(str, PANDA.rest_joints))
     with pytest.raises(simbridge.InputError, match="calibrate robot"):
         calibrate_camera(scene, frame, FLAG, "wrist", None, joints)
     manifest = place_robot_and_cameras(scene, read_manifest(scene))
@@ -99,7 +101,7 @@ def test_a_camera_on_the_hand_is_stored_against_the_tool(scene, tmp_path):
 
 def test_a_frame_from_elsewhere_is_refused_and_changes_nothing(scene, tmp_path):
     frame, before = (
-        photograph(tmp_path / "frame.png", look_at((9, 9, 0.5), (9, 9.3, 0))),
+        write_photo(tmp_path / "frame.png", look_at((9, 9, 0.5), (9, 9.3, 0))),
         read_manifest(scene),
     )
     with pytest.raises(simbridge.InputError, match="fits nowhere"):
@@ -112,7 +114,7 @@ def test_a_frame_from_elsewhere_is_refused_and_changes_nothing(scene, tmp_path):
 
 
 def test_a_calibrated_camera_does_not_undo_an_edit_of_the_robot_made_meanwhile(scene, tmp_path):
-    frame = photograph(tmp_path / "frame.png", CAMERA)
+    frame = write_photo(tmp_path / "frame.png", CAMERA)
     calibrate_camera(scene, frame, FLAG, "fixed", 240, None)
     (tmp_path / "edit.toml").write_text("[robot]\nposition = [-0.55, 0.02]")
 

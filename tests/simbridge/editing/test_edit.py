@@ -40,13 +40,13 @@ def edit(scene, text):
     return {entry.name: entry for entry in manifest.objects}
 
 
-def from_above(scene):
+def render_from_above(scene):
     return simbridge.load_scene(scene).render(
         INTRINSICS, look_at((0, 0, 0.6), (0, 0, 0), (0, 1, 0)), 160, 120
     )
 
 
-def contents(folder):
+def read_files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name[0] != "."}
 
 
@@ -65,11 +65,12 @@ def test_names_and_measured_values_reach_the_files_and_a_second_run_changes_noth
         scene / "notes.txt"
     ).read_text() == "mine"
     assert "tasse à café" in (scene / "report.html").read_text() and not (scene / "objects/object_1").exists()
-    first = contents(scene)
+    first = read_files(scene)
     edit(scene, text)
-    assert contents(scene) == first
+    assert read_files(scene) == first
 
 
+@pytest.mark.slow
 def test_a_file_can_be_extended_after_it_was_applied(scene):
     trim = '[[split]]\nobject = "object_1"\nnames = ["object_1", "junk"]\n[objects.junk]\ndrop = true\n'
     edit(scene, trim + '[objects.object_2]\nname = "cube"')
@@ -78,6 +79,7 @@ def test_a_file_can_be_extended_after_it_was_applied(scene):
     assert list(edit(scene, trim + "[objects.object_2]\ndrop = true")) == ["object_1"]
 
 
+@pytest.mark.slow
 def test_the_same_arm_from_another_file_keeps_its_place(scene):
     shutil.copy(write_arm(scene.parent), scene.parent / "other.toml")
     edit(scene, '[robot]\ndescription = "arm.toml"\nposition = [-0.45, 0.01]\nyaw_degrees = 5')
@@ -88,6 +90,7 @@ def test_the_same_arm_from_another_file_keeps_its_place(scene):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mass", "warning"), [(8, "than that of lead"), (0.0002, "than that of air"), (1, "")]
 )
@@ -97,6 +100,7 @@ def test_an_unlikely_density_is_warned_of_and_still_applied(scene, caplog, mass,
     assert warning in caplog.text
 
 
+@pytest.mark.slow
 def test_added_shapes_get_the_prior_and_its_range_survives_a_split_and_a_merge(scene):
     block(0.3, 0.2, 0.2)[0].export(scene.parent / "case.obj")
     write_urdf(scene.parent / "case.urdf", link("case", (0.3, 0.2, 0.2)))
@@ -114,6 +118,7 @@ def test_added_shapes_get_the_prior_and_its_range_survives_a_split_and_a_merge(s
     assert edit(scene, "[objects.whole]\nmass = 0.5")["whole"].mass.range is None
 
 
+@pytest.mark.slow
 def test_the_summary_gives_each_mass_with_its_source(tmp_path):
     things = THINGS | {"object_1": replace(THINGS["object_1"], mass_range=(0.036, 0.26))}
     scene = write_scene(tmp_path / "scene", things)
@@ -123,6 +128,7 @@ def test_the_summary_gives_each_mass_with_its_source(tmp_path):
     assert "4.0 cm, 125 g (measured)" in printed
 
 
+@pytest.mark.slow
 def test_a_urdf_without_joints_keeps_its_own_physical_values(scene):
     inertia = '<inertia ixx="1e-4" iyy="2e-4" izz="2e-4" ixy="0" ixz="0" iyz="0"/>'
     own = f'<inertial><origin xyz="0.02 0 -0.01"/><mass value="0.7"/>{inertia}</inertial>'
@@ -134,7 +140,7 @@ def test_a_urdf_without_joints_keeps_its_own_physical_values(scene):
 
 
 def test_a_merged_object_has_the_mass_and_the_splats_of_both(scene):
-    before, parts = from_above(scene), read_manifest(scene).objects
+    before, parts = render_from_above(scene), read_manifest(scene).objects
     (whole,) = edit(scene, '[[merge]]\nobjects = ["object_1", "object_2"]\nname = "step"').values()
     true = trimesh.util.concatenate(
         [*block(0.06, 0.04, 0.08, (-0.02, 0, 0)), *block(0.04, 0.04, 0.04, (0.03, 0, 0))]
@@ -142,25 +148,27 @@ def test_a_merged_object_has_the_mass_and_the_splats_of_both(scene):
     assert whole.size == pytest.approx((0.1, 0.04, 0.08), abs=1e-5)
     assert whole.mass.value == pytest.approx(sum(part.mass.value for part in parts))
     assert whole.inertia.value == pytest.approx(500 * true.moment_inertia, abs=1e-9)
-    assert np.mean(from_above(scene).ids == np.minimum(before.ids, 1)) > 0.999
+    assert np.mean(render_from_above(scene).ids == np.minimum(before.ids, 1)) > 0.999
 
 
+@pytest.mark.slow
 def test_a_split_object_becomes_two_closed_ones_that_stay_stacked(scene):
     objects = edit(scene, '[[split]]\nobject = "object_1"\nnames = ["jar", "lid"]\nat = 0.06')
     assert [objects[name].size[2] for name in ("jar", "lid")] == pytest.approx([0.06, 0.02], abs=1e-5)
     assert objects["lid"].scene_from_object[2][3] == pytest.approx(0.06, abs=5e-4)
     assert all(trimesh.load(scene / objects[name].mesh).is_volume for name in ("jar", "lid"))
     edit(scene, "[objects.lid]\ndrop = true")
-    view = from_above(scene)
+    view = render_from_above(scene)
     assert view.depth[60, 50] == pytest.approx(0.54, abs=0.002) and view.rgb[60, 50] / 255 == pytest.approx(
         RED, abs=0.05
     )
 
 
+@pytest.mark.slow
 def test_a_fixed_object_is_seen_and_felt_as_background_until_it_is_freed(scene):
-    before = from_above(scene)
+    before = render_from_above(scene)
     assert list(edit(scene, "[objects.object_1]\nfixed = true")) == ["object_2"]
-    after = from_above(scene)
+    after = render_from_above(scene)
     assert (
         np.abs(after.rgb.astype(int) - before.rgb)[before.ids == 1].mean() < 3
         and np.mean(after.ids[before.ids == 1] == 0) > 0.98
@@ -172,8 +180,10 @@ def test_a_fixed_object_is_seen_and_felt_as_background_until_it_is_freed(scene):
     assert set(edit(scene, "[objects.object_1]\nfixed = false")) == set(THINGS)
 
 
+@pytest.mark.slow
 def test_a_mesh_is_added_in_its_colours_and_a_ball_lands_in_it(scene):
-    cup = stages.cup((5, 5, 5))[0].apply_scale(1000)
+    outer, inner = block(80, 80, 80, (5000,) * 3), block(62, 62, 80, (5000, 5000, 5009))
+    cup = trimesh.boolean.difference(outer + inner)
     cup.visual.vertex_colors = (20, 220, 40)
     cup.export(scene.parent / "cup.ply")
     trimesh.creation.icosphere(2, 0.015).export(scene.parent / "ball.stl")
@@ -181,10 +191,11 @@ def test_a_mesh_is_added_in_its_colours_and_a_ball_lands_in_it(scene):
     objects = edit(scene, cup_text + '[[add]]\nname = "ball"\nmesh = "ball.stl"\nposition = [0.1, 0, 0.1]')
     assert objects["cup"].size == pytest.approx((0.08, 0.08, 0.08), abs=1e-3)
     assert np.array(objects["ball"].scene_from_object)[:3, 3] == pytest.approx((0.1, 0, 0.02), abs=0.025)
-    view = from_above(scene)
+    view = render_from_above(scene)
     assert np.median(view.rgb[view.ids == 3], axis=0).argmax() == 1
 
 
+@pytest.mark.slow
 def test_a_large_scanned_mesh_is_simplified_and_keeps_its_shape_and_colours(scene):
     """It has a small hole on top and no underside, as a scanner leaves it."""
     ball = trimesh.creation.uv_sphere(0.04, count=(170, 220))
@@ -200,6 +211,7 @@ def test_a_large_scanned_mesh_is_simplified_and_keeps_its_shape_and_colours(scen
     assert np.mean(is_red == (splats.means[:, 0].numpy() > 0)) > 0.95
 
 
+@pytest.mark.slow
 def test_a_urdf_is_scaled_with_its_joints(scene):
     write_chest(scene.parent)
     entry = edit(scene, '[[add]]\nname = "chest"\nurdf = "chest.urdf"\nposition = [0.2, 0]\nscale = 0.5')[
@@ -210,6 +222,7 @@ def test_a_urdf_is_scaled_with_its_joints(scene):
     assert (slide.high, slide.parent_from_joint[2, 3]) == pytest.approx((0.04, 0.03))
 
 
+@pytest.mark.slow
 def test_an_edit_during_another_is_refused_untouched_and_can_be_repeated(scene):
     with revise_scene(scene) as first:
         first.put(first.require_entry("object_1").model_copy(update={"friction_anchor": True}))
@@ -222,12 +235,13 @@ def test_an_edit_during_another_is_refused_untouched_and_can_be_repeated(scene):
     assert objects["object_1"].friction_anchor and objects["object_2"].mass.value == 0.1
 
 
+@pytest.mark.slow
 def test_an_object_with_joints_is_drawn_where_its_joints_are(scene, open_env):
     write_chest(scene.parent)
     text = '[[add]]\nname = "chest"\nurdf = "chest.urdf"\nposition = [0.08, 0.1]\n'
     text += "fixed = true\njoints = {slide = 0.07}"
     chest = edit(scene, text)["chest"]
-    view = from_above(scene)
+    view = render_from_above(scene)
     assert (chest.kind, chest.anchored, view.ids.max()) == ("articulated", True, 3)
     assert (
         view.depth[22, [100, 140]] == pytest.approx([0.54, 0.518], abs=0.003)
@@ -242,7 +256,8 @@ def test_an_object_with_joints_is_drawn_where_its_joints_are(scene, open_env):
         simbridge.make_env(scene, "push", "chest")
 
 
-def test_an_object_is_added_from_a_scan_of_its_own(scene, monkeypatch):
+@pytest.mark.slow
+def test_an_object_is_added_from_a_scan_of_its_own(scene, monkeypatch, without_sam):
     monkeypatch.setitem(
         QUALITY_PRESETS, "draft", QualityPreset(steps=10, max_splats=8000, longest_side=160, sh_degree=0)
     )
@@ -286,16 +301,17 @@ def test_an_object_is_added_from_a_scan_of_its_own(scene, monkeypatch):
     ],
 )
 def test_a_wrong_correction_is_refused_and_changes_nothing(scene, text, message):
-    before = contents(scene)
+    before = read_files(scene)
     with pytest.raises(simbridge.InputError, match=message):
         edit(scene, text)
-    assert contents(scene) == before
+    assert read_files(scene) == before
 
 
+@pytest.mark.slow
 def test_the_command_can_leave_the_scene_alone_and_refuses_what_is_none(scene):
     (scene.parent / "robot.toml").write_text("[robot]\nposition = [0, -0.5]\nyaw_degrees = 90")
-    before, result = contents(scene), run("edit", "scene", "robot.toml", "-o", "copy", cwd=scene.parent)
-    assert result.returncode == 0 and "Grade" in result.stdout and contents(scene) == before
+    before, result = read_files(scene), run("edit", "scene", "robot.toml", "-o", "copy", cwd=scene.parent)
+    assert result.returncode == 0 and "Grade" in result.stdout and read_files(scene) == before
     robot = read_manifest(scene.parent / "copy").robot
     assert robot.source == "measured" and robot.scene_from_base[1] == pytest.approx([1, 0, 0, -0.5])
     shutil.rmtree(scene)

@@ -32,6 +32,7 @@ def folder(tmp_path):
     return write_scene(tmp_path / "scene", THINGS)
 
 
+@pytest.mark.slow
 def test_a_dict_gives_the_scene_that_a_file_gives(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     trimesh.creation.box([0.03] * 3).export("die.obj")
@@ -68,6 +69,7 @@ def test_bad_corrections_are_refused_and_change_nothing(folder, corrections, wor
     assert read_manifest(folder) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stored",
     [
@@ -94,12 +96,14 @@ def floor_warning(name):
     return BuildWarning("assumed_floor", f"{name} was given a floor.", name)
 
 
+@pytest.mark.slow
 def test_every_warning_about_a_dropped_object_goes_with_it(folder):
     store_warnings(folder, floor_warning("box"), floor_warning("cube"), BuildWarning("new", "Odd.", "box"))
     edited = simbridge.edit(folder, {"objects": {"box": {"drop": True}}})
     assert edited.manifest.quality.warning_records == [floor_warning("cube")]
 
 
+@pytest.mark.slow
 def test_warnings_follow_a_renamed_object(folder):
     def list_warnings(name):
         return [
@@ -118,6 +122,7 @@ def test_warnings_follow_a_renamed_object(folder):
     assert edited.manifest.quality.warning_records == list_warnings("tea mug")
 
 
+@pytest.mark.slow
 def test_an_edit_that_changes_the_robot_stores_its_placement_warning(tmp_path, caplog):
     tower = {"tower": Thing(block(0.3, 0.3, 1.8), (0, 0))}
     edited = simbridge.edit(write_scene(tmp_path / "scene", tower), {"robot": {"description": "panda"}})

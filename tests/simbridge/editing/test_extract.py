@@ -17,11 +17,12 @@ from reconstruct.scene.previous import PreviousScene
 from reconstruct.scene.reader import read_manifest, read_triangles
 from reconstruct.scene.splat_ply import read_ply, write_ply
 from reconstruct.scene.writer import write_manifest
-from reconstruct.segmentation import sam
 from simbridge.building.carry_over import carry_over_edits
 from simbridge.reports.viewpoints import list_numbered_cameras
 from tests.simbridge import scenes
 from tests.simbridge.scenes import BLUE, GREY, INTRINSICS, RED, YELLOW, Thing, block, can
+
+pytestmark = pytest.mark.slow
 
 MISSED_AT, MISSED_SIZE = (0.1, 0.1, 0), (0.07, 0.05, 0.06)
 TOUCHING = {
@@ -62,22 +63,12 @@ def scene(tmp_path):
     return write_scene(tmp_path / "scene")
 
 
-@pytest.fixture
-def offline(monkeypatch, tmp_path):
-    """The model cache is empty, and the hub may not be asked."""
-    from huggingface_hub import constants
-
-    monkeypatch.delenv(sam.WEIGHTS_VARIABLE, raising=False)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-
-
 def edit(scene, text):
     (file := scene.parent / "corrections.toml").write_text(text, encoding="utf-8")
     return {entry.name: entry for entry in simbridge.edit(scene, file).manifest.objects}
 
 
-def pixel_of(scene, picture, point):
+def project_to_picture(scene, picture, point):
     camera = list_numbered_cameras(read_manifest(scene))[picture - 1]
     x, y, depth = camera.intrinsics @ transform_points(
         invert(np.array(camera.mount_from_camera)), np.array(point)
@@ -85,7 +76,7 @@ def pixel_of(scene, picture, point):
     return [round(x / depth), round(y / depth)]
 
 
-def color_from_above(scene, place, **poses):
+def render_color_from_above(scene, place, **poses):
     camera = look_at((*place, 0.5), (*place, 0), (0, 1, 0))
     return simbridge.load_scene(scene).render(INTRINSICS, camera, 160, 120, poses).rgb[60, 80] / 255
 
@@ -93,7 +84,7 @@ def color_from_above(scene, place, **poses):
 def test_a_click_in_the_report_splits_an_object_from_its_neighbor(scene, tab):
     edit(scene, 'merge = [{objects = ["box", "can"], name = "pile"}]\nobjects.pile.mass = 0.6')
     tab.goto((scene / "report.html").as_uri())
-    figure, pixel = tab.locator(".pointable").nth(0), pixel_of(scene, 1, (0.0155, -0.05, 0.045))
+    figure, pixel = tab.locator(".pointable").nth(0), project_to_picture(scene, 1, (0.0155, -0.05, 0.045))
     scale = figure.locator("img").bounding_box()["width"] / 640
     figure.locator("img").click(position={"x": scale * (pixel[0] + 0.5), "y": scale * (pixel[1] + 0.5)})
     pasted = figure.locator("pre").inner_text()
@@ -108,11 +99,11 @@ def test_a_click_in_the_report_splits_an_object_from_its_neighbor(scene, tab):
     assert all(trimesh.Trimesh(*read_triangles(scene / each.mesh)).is_volume for each in objects.values())
     assert max(measure_drifts(scene, read_manifest(scene), 2)) < 0.002
     away = make_pose(None, (0.2, -0.2, 0))
-    assert color_from_above(scene, (0.02, -0.05), my_object=away) == pytest.approx(GREY, abs=0.1)
-    assert color_from_above(scene, (0.2, -0.2), my_object=away) == pytest.approx(BLUE, abs=0.1)
+    assert render_color_from_above(scene, (0.02, -0.05), my_object=away) == pytest.approx(GREY, abs=0.1)
+    assert render_color_from_above(scene, (0.2, -0.2), my_object=away) == pytest.approx(BLUE, abs=0.1)
 
 
-def test_without_weights_a_point_takes_a_missed_object_out_of_the_background_once(scene, offline, caplog):
+def test_without_weights_a_point_takes_a_missed_object_out_of_the_background_once(scene, without_sam, caplog):
     text = 'extract = [{name = "block", point = [0.1, 0.1, 0.03]}]\nobjects.block.mass = 0.2'
     found = edit(scene, text)["block"]
     manifest = read_manifest(scene)
@@ -121,8 +112,8 @@ def test_without_weights_a_point_takes_a_missed_object_out_of_the_background_onc
     assert manifest.background.collision is None
     assert [support.name for support in manifest.supports] == ["table"]
     away = make_pose(None, (0.2, -0.2, 0))
-    assert color_from_above(scene, MISSED_AT[:2], block=away) == pytest.approx(GREY, abs=0.1)
-    assert color_from_above(scene, (0.2, -0.2), block=away) == pytest.approx(YELLOW, abs=0.1)
+    assert render_color_from_above(scene, MISSED_AT[:2], block=away) == pytest.approx(GREY, abs=0.1)
+    assert render_color_from_above(scene, (0.2, -0.2), block=away) == pytest.approx(YELLOW, abs=0.1)
     edit(scene, text)
     assert read_manifest(scene) == manifest
 
@@ -137,7 +128,7 @@ def test_a_box_takes_the_upper_of_two_stacked_objects_and_the_same_file_can_spli
     assert objects["left"].scene_from_object[2][3] == pytest.approx(0.04, abs=0.005)
 
 
-def test_a_stated_shape_rescues_what_does_not_show_and_a_fixture_is_freed(scene, offline):
+def test_a_stated_shape_rescues_what_does_not_show_and_a_fixture_is_freed(scene, without_sam):
     edit(scene, "objects.can.fixed = true")
     text = """extract = [
         {name = "glass", box = [[-0.15, 0.1, -0.01], [-0.1, 0.15, 0.12]], shape = "cylinder"},
@@ -159,12 +150,10 @@ def test_an_object_without_depth_is_found_from_its_silhouettes_and_a_stain_is_no
     )  # Depth passes through it.
     stain = scenes._splats(block(0.06, 0.06, 0.0005, (0.12, -0.1, 0.001)), RED, 0.004)
     write_ply(path, concatenate([read_ply(path), veil, stain]))
+    on_stain, on_glass = (project_to_picture(scene, 1, point) for point in [(0.12, -0.1, 0), (0, 0, 0.05)])
     with pytest.raises(InputError, match="bare support"):
-        edit(
-            scene,
-            f'extract = [{{name = "stain", picture = 1, pixel = {pixel_of(scene, 1, (0.12, -0.1, 0))}}}]',
-        )
-    text = f'extract = [{{name = "glass", picture = 1, pixel = {pixel_of(scene, 1, (0, 0, 0.05))}}}]'
+        edit(scene, f'extract = [{{name = "stain", picture = 1, pixel = {on_stain}}}]')
+    text = f'extract = [{{name = "glass", picture = 1, pixel = {on_glass}}}]'
     assert edit(scene, text)["glass"].size == pytest.approx([0.06, 0.06, 0.1], abs=0.015)
 
 
@@ -182,14 +171,14 @@ def test_an_object_without_depth_is_found_from_its_silhouettes_and_a_stain_is_no
         ("box = [[-0.15, 0.1, 0], [-0.1, 0.15, 0.1]]", "nothing stands above the support"),
     ],
 )
-def test_pointing_at_no_new_object_is_refused_with_the_cause(scene, offline, place, cause):
+def test_pointing_at_no_new_object_is_refused_with_the_cause(scene, without_sam, place, cause):
     before = read_manifest(scene)
     with pytest.raises(InputError, match=cause):
         edit(scene, f'extract = [{{name = "phantom", {place}}}]')
     assert read_manifest(scene) == before
 
 
-def test_a_rebuild_repeats_an_extraction_or_names_it_as_lost(scene, offline, tmp_path):
+def test_a_rebuild_repeats_an_extraction_or_names_it_as_lost(scene, without_sam, tmp_path):
     text = 'merge = [{objects = ["box", "can"], name = "pile"}]\n'
     text += f'extract = [{{name = "block", {AROUND_MISSED}}}]'
     edit(scene, text + '\nobjects.block = {name = "sponge", mass = 0.02}')

@@ -7,11 +7,12 @@ from stable_baselines3.common.env_checker import check_env as check_baselines_en
 
 from simbridge import InputError, make_vector_env
 from simbridge.tasks.catalog import TASKS
-from tests.simbridge.playing import STAY_CLOSED, STAY_OPEN, expert_episode, repeat
+from tests.simbridge.episodes import STAY_CLOSED, STAY_OPEN, expert_episode, repeat
 
 EVERYTHING = ["state", "points", "rgb_fixed", "rgb_wrist", "depth_fixed", "depth_wrist"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings(
     "ignore:.*(unconventional shape|observation .* is an image)",
     "error::UserWarning:gymnasium.utils.passive_env_checker",
@@ -43,6 +44,7 @@ def test_an_observation_holds_the_robots_state_and_what_was_asked_for(table_scen
     assert env.render() is None
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_bit_for_bit_whatever_came_before(table_scene, open_env):
     def record(env, seed):
         states = [observation["state"] for observation, *_ in expert_episode(env, seed)]
@@ -53,6 +55,7 @@ def test_a_seed_repeats_bit_for_bit_whatever_came_before(table_scene, open_env):
     assert record(used, seed=1000) == record(fresh, seed=1000) != other
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", range(6))
 def test_each_action_value_moves_the_tool_along_its_axis_of_the_base(bare_scene, open_env, axis):
     env = open_env(bare_scene, "reach")
@@ -79,6 +82,7 @@ def test_actions_beyond_one_are_clipped(bare_scene, open_env):
     assert np.array_equal(*poses)
 
 
+@pytest.mark.slow
 def test_the_table_stops_the_tool(table_scene, open_env):
     env = open_env(table_scene, "reach")
     env.reset(seed=0)
@@ -91,6 +95,7 @@ def test_rewards_add_up_to_progress_and_one_for_success(table_scene, open_env):
     assert steps[-1][2:4] == (True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("horizon", "steps"), [(None, 450), (4, 60)])
 def test_an_idle_episode_is_truncated_at_the_horizon(bare_scene, open_env, horizon, steps):
     env = open_env(bare_scene, "reach", horizon=horizon)
@@ -100,6 +105,7 @@ def test_an_idle_episode_is_truncated_at_the_horizon(bare_scene, open_env, horiz
     assert not env.timed_out_in_progress
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("horizon", "succeeds"), [(None, True), (4, False)])
 def test_a_slow_policy_has_time_by_default_and_is_told_from_a_stuck_one(
     bare_scene, open_env, horizon, succeeds
@@ -111,6 +117,7 @@ def test_a_slow_policy_has_time_by_default_and_is_told_from_a_stuck_one(
     assert (info["is_success"], env.timed_out_in_progress) == (succeeds, not succeeds)
 
 
+@pytest.mark.slow
 def test_the_workers_of_a_vector_environment_have_its_horizon(bare_scene):
     with make_vector_env(bare_scene, "reach", num_envs=2, workers=1, horizon=0.2) as envs:
         envs.reset(seed=0)
@@ -171,6 +178,7 @@ def test_a_wrong_name_is_refused_with_the_right_ones(table_scene, open_env, opti
         open_env(table_scene, **options)
 
 
+@pytest.mark.slow
 def test_a_sleeping_object_is_pushed_as_far_as_one_that_is_awake(table_scene, open_env):
     env, ends = open_env(table_scene, "push", "box", observations=["state"]), []
     for asleep in (False, True):

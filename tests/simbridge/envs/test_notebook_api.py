@@ -12,7 +12,7 @@ from reconstruct.core.transforms import make_pose, rotation_about_z
 from simbridge import InputError
 from simbridge.envs.simulation import Simulation
 from simbridge.tasks.catalog import TASKS
-from tests.simbridge.playing import STAY_OPEN, repeat
+from tests.simbridge.episodes import STAY_OPEN, repeat
 from tests.simbridge.robots.arms import offset_wrist_arm, parallel_hand, write_robot
 
 
@@ -37,6 +37,7 @@ def test_the_built_in_tasks_subclass_the_public_one():
     assert all(issubclass(task, simbridge.Task) for task in TASKS.values())
 
 
+@pytest.mark.slow
 def test_without_a_task_an_episode_never_ends(bare_scene, open_env):
     env = open_env(bare_scene, control_rate=1)
     env.reset(seed=0)
@@ -47,6 +48,7 @@ def test_without_a_task_an_episode_never_ends(bare_scene, open_env):
         simbridge.make_env(bare_scene, None, "box")
 
 
+@pytest.mark.slow
 def test_a_config_builds_the_same_environment_without_searching(lift, monkeypatch):
     expected = lift.reset(seed=3)[0]["state"]
     monkeypatch.delattr("simbridge.tasks.picking.find_grasps")
@@ -67,6 +69,7 @@ def test_reset_starts_exactly_in_the_given_state(free, table_scene):
     assert free.world.scene_from_object(can) == pytest.approx(stored_pose(table_scene, "can"), abs=2e-3)
 
 
+@pytest.mark.slow
 def test_the_expert_lifts_a_target_from_its_given_pose(lift, table_scene):
     pose = make_pose(None, (0.02, -0.01, 0)) @ stored_pose(table_scene, "box")
     observation, info = lift.reset(seed=0, options={"object_poses": {"box": pose}})
@@ -78,6 +81,7 @@ def test_the_expert_lifts_a_target_from_its_given_pose(lift, table_scene):
     assert info["is_success"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["reach", "push", "lift"])
 def test_the_goal_follows_a_target_that_is_out_of_reach(table_scene, open_env, caplog, task):
     env = open_env(table_scene, task, "box")
@@ -152,6 +156,7 @@ def test_joint_velocities_are_in_radians_a_second(bare_scene, open_env):
     assert repeat(env, np.append(speeds, -1), 5)[0]["joint_velocities"] == pytest.approx(speeds, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_vector_environment_takes_the_same_options(free, table_scene):
     joints = free.reset(seed=0)[0]["joint_positions"] + np.array([[0.0], [0.1]])
     poses = {"can": make_pose(None, (0.03, 0, 0)) @ stored_pose(table_scene, "can")}
@@ -177,6 +182,7 @@ def test_a_policy_in_evaluate_may_ask_for_them(bare_scene):
     assert set(shapes) == {((18, 32), (7,))}
 
 
+@pytest.mark.slow
 def test_another_robot_is_for_one_environment_only(bare_scene, tmp_path):
     def read_files():
         return {path: path.read_bytes() for path in bare_scene.folder.rglob("*") if path.is_file()}

@@ -5,7 +5,7 @@ import pytest
 
 from reconstruct.core.transforms import invert, look_at, pose_from_xyzw, transform_points
 from simbridge.rendering.camera_placement import resize_camera
-from tests.simbridge.playing import STAY_CLOSED, expert_episode, repeat
+from tests.simbridge.episodes import STAY_CLOSED, expert_episode, repeat
 
 
 def ray_cast(env, camera, stride=3):
@@ -23,6 +23,7 @@ def pixel_of(env, camera, point):
     return round(y / z), round(x / z)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", [0, 1], ids=["fixed", "wrist"])
 def test_cameras_draw_the_robot_and_a_lifted_object_where_physics_has_them(table_scene, open_env, index):
     env = open_env(table_scene, "lift", "box")
@@ -37,6 +38,7 @@ def test_cameras_draw_the_robot_and_a_lifted_object_where_physics_has_them(table
         assert np.median(np.abs(view.depth[pixels] - depths)[drawn & solid]) < 0.015
 
 
+@pytest.mark.slow
 def test_the_robot_hides_what_is_behind_it_and_is_hidden_by_what_is_before_it(table_scene, open_env):
     env = open_env(table_scene, "lift", "box")
     env.reset(seed=0)
@@ -54,7 +56,8 @@ def test_the_robot_hides_what_is_behind_it_and_is_hidden_by_what_is_before_it(ta
     assert id_seen(slab, base) == 4
 
 
-def test_the_fixed_cameras_backdrop_changes_no_pixel(table_scene, open_env):
+@pytest.mark.slow
+def test_the_fixed_cameras_static_layer_changes_no_pixel(table_scene, open_env):
     env = open_env(table_scene, "lift", "box")
     env.reset(seed=1000)
     snapshots = [env.snapshot()]
@@ -76,6 +79,7 @@ def test_the_wrist_camera_sees_the_fingers_close(bare_scene, open_env):
     assert repeat(env, STAY_CLOSED, 8)[0]["depth_wrist"][between] == pytest.approx(0.09, abs=0.015)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["reach", "push"])
 def test_the_goal_is_marked_in_green(boards_scene, open_env, task):
     env = open_env(boards_scene, task, observations=["rgb_fixed"])
@@ -86,6 +90,7 @@ def test_the_goal_is_marked_in_green(boards_scene, open_env, task):
     )
 
 
+@pytest.mark.slow
 def test_state_and_points_are_in_the_frame_of_the_base(table_scene, open_env):
     env = open_env(table_scene, "push", "can", observations=["state", "points"])
     observation = env.reset(seed=0)[0]

@@ -13,7 +13,7 @@ from gymnasium.wrappers.vector import (
 
 from simbridge import InputError, make_env, make_vector_env
 from simbridge.rendering.scene_splats import SplatBodies
-from tests.simbridge.playing import STAY_OPEN
+from tests.simbridge.episodes import STAY_OPEN
 
 EVERYTHING = ["state", "points", "rgb_fixed", "rgb_wrist", "depth_fixed", "depth_wrist"]
 
@@ -28,9 +28,10 @@ def towards_the_goal(observations):
     return actions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "observations"), [(0, ["state"]), (2, EVERYTHING)])
 def test_it_equals_single_environments_bit_for_bit_through_their_resets(table_scene, workers, observations):
-    options = {"observations": observations, "render_mode": "rgb_array"}
+    options = {"observations": observations, "render_mode": "rgb_array", "image_size": 64}
     singles = SyncVectorEnv([lambda: make_env(table_scene, "reach", "box", **options)] * 3)
     with make_vector_env(table_scene, "reach", "box", num_envs=3, workers=workers, **options) as envs:
         assert (envs.observation_space, envs.action_space) == (
@@ -54,6 +55,7 @@ def test_it_equals_single_environments_bit_for_bit_through_their_resets(table_sc
     singles.close()
 
 
+@pytest.mark.slow
 def test_gymnasiums_wrappers_work_on_it(bare_scene):
     with make_vector_env(bare_scene, "reach", num_envs=2, workers=0, horizon=4) as plain:
         envs = DictInfoToList(RecordEpisodeStatistics(NormalizeObservation(FlattenObservation(plain))))
@@ -65,17 +67,18 @@ def test_gymnasiums_wrappers_work_on_it(bare_scene):
         assert plain.render() is None
 
 
+@pytest.mark.slow
 def test_images_that_stay_tensors_give_the_same_observations(table_scene, monkeypatch):
     def observed(tensors):
         options = {"num_envs": 2, "workers": 0, "observations": EVERYTHING, "tensors": tensors}
-        with make_vector_env(table_scene, "push", "box", **options) as envs:
+        with make_vector_env(table_scene, "push", "box", image_size=96, **options) as envs:
             envs.reset(seed=0)
             actions = np.full((2, 7), 0.5)
             return envs.step(torch.tensor(actions) if tensors else actions)[0]
 
-    expected, draw = observed(tensors=False), SplatBodies.render
+    expected, render = observed(tensors=False), SplatBodies.render
     # As on a GPU, where the marker and the points are made by PyTorch.
-    monkeypatch.setattr(SplatBodies, "render", lambda *arguments: draw(*arguments).to_tensors())
+    monkeypatch.setattr(SplatBodies, "render", lambda *arguments: render(*arguments).to_tensors())
     torch.testing.assert_close(observed(tensors=True), {k: torch.tensor(v) for k, v in expected.items()})
 
 

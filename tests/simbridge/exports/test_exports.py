@@ -84,10 +84,15 @@ def fitted(tmp_path_factory):
     return folder
 
 
-def measure_mujoco_frictions(scene, out, finger):
+@pytest.fixture(scope="module")
+def fitted_mjcf(fitted):
+    return export_scene(fitted, "mjcf", fitted.with_name("mjcf"))
+
+
+def measure_mujoco_frictions(exported, finger):
     """Put a finger on the object at the origin, and return the friction of each two bodies in contact."""
-    path = export_scene(scene, "mjcf", out)
-    path.write_text(path.read_text().replace("</worldbody>", f"{FINGER.format(finger)}</worldbody>"))
+    path = exported.with_stem("with_finger")
+    path.write_text(exported.read_text().replace("</worldbody>", f"{FINGER.format(finger)}</worldbody>"))
     model = mujoco.MjModel.from_xml_path(str(path))
     data = mujoco.MjData(model)
     frictions = {}
@@ -99,16 +104,17 @@ def measure_mujoco_frictions(scene, out, finger):
     return frictions
 
 
-def places(scene):
+def read_positions(scene):
     return {entry.name: np.array(entry.scene_from_object)[:3, 3] for entry in read_manifest(scene).objects}
 
 
+@pytest.mark.slow
 def test_mujoco_loads_the_scene_and_it_stays_at_rest(scene, tmp_path):
     assert run("export", scene, "--to", "mjcf", "-o", tmp_path / "out").returncode == 0
     model = mujoco.MjModel.from_xml_path(str((tmp_path / "out").rename(tmp_path / "moved") / "scene.xml"))
     data = mujoco.MjData(model)
     mujoco.mj_step(model, data, 1000)
-    for name, place in places(scene).items():
+    for name, place in read_positions(scene).items():
         assert data.body(name).xpos == pytest.approx(place, abs=0.001)
     assert model.body("tin can").mass == pytest.approx([0.4]) and model.body("slab").jntnum == 0
     assert data.body("chest/lid").xpos == pytest.approx((0.35, 0, 0.06), abs=1e-3)
@@ -127,6 +133,7 @@ def test_mujoco_loads_the_scene_and_it_stays_at_rest(scene, tmp_path):
     assert -data.camera("fixed").xmat.reshape(3, 3)[:, 2] == pytest.approx(camera[:3, 2], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_usd_has_the_bodies_with_colliders_masses_textures_and_joints(scene, tmp_path):
     stage = Usd.Stage.Open(str(export_scene(scene, "usd", tmp_path / "out")))
     assert (UsdGeom.GetStageUpAxis(stage), UsdGeom.GetStageMetersPerUnit(stage)) == ("Z", 1)
@@ -135,8 +142,8 @@ def test_usd_has_the_bodies_with_colliders_masses_textures_and_joints(scene, tmp
         for kind, found in UsdPhysics.UsdPhysicsLoadStageFromPrimRange(stage, ["/"]).items()
     }
     bodies = {stage.GetPrimAtPath(path).GetDisplayName(): body for path, body in parsed["RigidBody"]}
-    assert set(bodies) == {*places(scene), "chest/lid"} and len(bodies["cup"].collisions) == 13
-    for name, place in places(scene).items():
+    assert set(bodies) == {*read_positions(scene), "chest/lid"} and len(bodies["cup"].collisions) == 13
+    for name, place in read_positions(scene).items():
         assert list(bodies[name].position) == pytest.approx(place, abs=1e-6)
     ((_, slide),) = parsed["PrismaticJoint"]
     assert (slide.limit.lower, slide.limit.upper) == pytest.approx((0, 0.08)) and len(
@@ -148,16 +155,18 @@ def test_usd_has_the_bodies_with_colliders_masses_textures_and_joints(scene, tmp
     ).is_file()
 
 
+@pytest.mark.slow
 def test_in_mujoco_the_scene_multiplies_frictions_and_the_tables_stays_off_a_finger(mechanisms, tmp_path):
-    frictions = measure_mujoco_frictions(mechanisms, tmp_path / "out", "")
+    frictions = measure_mujoco_frictions(export_scene(mechanisms, "mjcf", tmp_path / "out"), "")
     assert frictions[frozenset(["world (object)", "table"])] == pytest.approx(0.3 * 0.8)
     assert frictions[frozenset(["world (object)", "finger"])] == pytest.approx(0.3)
     assert frozenset(["cabinet", "cabinet/drawer"]) not in frictions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finger", ["", 'friction="0.7" priority="1"'])
-def test_in_mujoco_the_table_meets_the_fitted_friction_and_a_finger_the_grip(fitted, tmp_path, finger):
-    frictions = measure_mujoco_frictions(fitted, tmp_path / "out", finger)
+def test_in_mujoco_the_table_meets_the_fitted_friction_and_a_finger_the_grip(fitted_mjcf, finger):
+    frictions = measure_mujoco_frictions(fitted_mjcf, finger)
     assert frictions[frozenset(["box", "finger"])] == pytest.approx(0.6)
     for name, (value, _) in FITTED.items():
         assert frictions[frozenset([name, "table"])] == pytest.approx(value * 0.8)
@@ -183,6 +192,7 @@ def test_in_usd_the_table_meets_the_fitted_friction_and_a_finger_the_grip(fitted
         assert frictions[own] * frictions[under] == pytest.approx(value * 0.8)
 
 
+@pytest.mark.slow
 def test_usd_tells_physx_to_multiply_frictions_and_where_each_articulation_is_rooted(mechanisms, tmp_path):
     stage = Usd.Stage.Open(str(export_scene(mechanisms, "usd", tmp_path / "out")))
     materials = [prim for prim in stage.Traverse() if prim.HasAPI(UsdPhysics.MaterialAPI)]
@@ -200,11 +210,12 @@ def test_usd_tells_physx_to_multiply_frictions_and_where_each_articulation_is_ro
     assert drive.GetMaxForceAttr().Get() == 0.5
 
 
+@pytest.mark.slow
 def test_glb_has_each_body_upright_and_in_its_colour(scene, tmp_path):
     loaded = trimesh.load_scene(export_scene(scene, "glb", tmp_path / "out"))
     pose, name = loaded.graph["box"]
     box = loaded.geometry[name]
-    x, y, _ = places(scene)["box"]
+    x, y, _ = read_positions(scene)["box"]
     corners = transform_points(pose, box.vertices)
     assert (corners.min(axis=0) + corners.max(axis=0)) / 2 == pytest.approx((x, 0.025, -y), abs=0.001)
     assert box.visual.to_color().vertex_colors[:, :3] / 255 == pytest.approx(
@@ -213,6 +224,7 @@ def test_glb_has_each_body_upright_and_in_its_colour(scene, tmp_path):
     assert {"table", "background", "slab", "chest/lid"} < set(loaded.graph.nodes)
 
 
+@pytest.mark.slow
 def test_playcanvas_reads_the_compact_splats(scene, tmp_path):
     path, table = export_scene(scene, "splats", tmp_path / "out"), tmp_path / "splats.csv"
     subprocess.run([Path(sys.prefix) / "node/node_modules/.bin/splat-transform", path, table], check=True)
@@ -226,6 +238,7 @@ def test_playcanvas_reads_the_compact_splats(scene, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_scan_is_not_taken_for_a_scene(tmp_path):
     (tmp_path / "scan").mkdir()
     assert "has no scene.json" in refusal(tmp_path, "export", "scan", "--to", "usd", "-o", "out")

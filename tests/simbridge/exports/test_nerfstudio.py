@@ -13,8 +13,10 @@ from reconstruct import read_scan
 from simbridge.exports.nerfstudio import write_nerfstudio
 from tests.reconstruct.scans import phone_writers, writers
 from tests.reconstruct.scans.every_format import assert_holds
-from tests.reconstruct.stages import trajectory_error
+from tests.reconstruct.stages import clutter, orbit, trajectory_error, write_scan
 from tests.simbridge.cli.commands import refusal, run
+
+pytestmark = pytest.mark.slow
 
 NERFSTUDIO = Path(sys.prefix) / "nerfstudio"
 LOAD_IN_NERFSTUDIO = """
@@ -69,18 +71,17 @@ def test_an_export_reads_back_the_same_and_has_nerfstudios_conventions(tmp_path)
     )
 
 
-def test_a_scan_without_poses_is_tracked_for_its_export(circled, tmp_path):
-    assert (
-        run("export", circled, "--poses", "track", "--to", "nerfstudio", "-o", tmp_path / "out").returncode
-        == 0
-    )
-    assert trajectory_error(read_scan(tmp_path / "out").poses, read_scan(circled).poses) < 0.0015
+def test_a_scan_without_poses_is_tracked_for_its_export(tmp_path):
+    scan = write_scan(tmp_path / "scan", clutter(), orbit(30, elevations=(45,)))
+    result = run("export", scan, "--poses", "track", "--to", "nerfstudio", "-o", tmp_path / "out")
+    assert result.returncode == 0, result.stderr
+    assert trajectory_error(read_scan(tmp_path / "out").poses, read_scan(scan).poses) < 0.0015
 
 
-def test_an_unknown_format_is_refused(circled, tmp_path):
-    assert "Did you mean 'nerfstudio'" in refusal(
-        tmp_path, "export", "scan", "--to", "nerfstudo", "-o", "out"
-    )
+def test_an_unknown_format_is_refused(tmp_path):
+    phone_writers.polycam(tmp_path / "scan")
+    message = refusal(tmp_path, "export", "scan", "--to", "nerfstudo", "-o", "out")
+    assert "Did you mean 'nerfstudio'" in message
 
 
 def test_depth_with_a_wider_view_than_the_photos_is_exported_registered(tmp_path):

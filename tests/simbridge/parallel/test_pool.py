@@ -9,7 +9,7 @@ import pytest
 from gymnasium.error import ClosedEnvironmentError
 
 from simbridge import InputError, make_vector_env
-from tests.simbridge.playing import STAY_OPEN
+from tests.simbridge.episodes import STAY_OPEN
 from tests.simbridge.processes import PATIENCE, alive, wait_until_gone
 from tests.simbridge.scenes import Thing, block
 

@@ -49,26 +49,26 @@ def test_a_mass_from_the_prior_is_drawn_by_factors_over_its_own_range(manifest):
 
 
 def test_a_file_overrides_for_all_or_for_one_and_is_written_back_the_same(manifest, tmp_path):
-    usual, file = Ranges.from_manifest(manifest), tmp_path / "ranges.toml"
+    default, file = Ranges.from_manifest(manifest), tmp_path / "ranges.toml"
     file.write_text("[contact.cup]\nfriction = 0.1\n[contact]\nfriction = [0.2, 0.3]\n", encoding="utf-8-sig")
-    ranges = resolve_ranges(usual, file)
+    ranges = resolve_ranges(default, file)
     assert [ranges.get_varied()[f"contact.{name}.friction"] for name in ("cup", "table")] == [
         (0.1, 0.1),
         (0.2, 0.3),
     ]
-    assert ranges.by_key["motors.delay_s"] == usual.by_key["motors.delay_s"]
-    assert resolve_ranges(usual, tomllib.loads(format_ranges_toml(ranges))) == ranges
-    assert resolve_ranges(usual, {"others": "exact", "motors.lag_s": 0.1}).get_varied() == {
+    assert ranges.by_key["motors.delay_s"] == default.by_key["motors.delay_s"]
+    assert resolve_ranges(default, tomllib.loads(format_ranges_toml(ranges))) == ranges
+    assert resolve_ranges(default, {"others": "exact", "motors.lag_s": 0.1}).get_varied() == {
         "motors.lag_s": (0.1, 0.1)
     }
 
 
 def test_draws_fill_their_ranges_and_fixing_one_leaves_the_others(manifest):
-    usual = Ranges.from_manifest(manifest)
-    draws = [usual.sample(np.random.default_rng(seed)) for seed in range(200)]
+    default = Ranges.from_manifest(manifest)
+    draws = [default.sample(np.random.default_rng(seed)) for seed in range(200)]
     assert {draw.get("distractors") for draw in draws} == {0, 1, 2}
     assert np.quantile([draw.get("delay_s") for draw in draws], [0, 1]) == pytest.approx([0, 0.07], abs=0.003)
-    fixed = resolve_ranges(usual, {"motors.delay_s": 0.2}).sample(np.random.default_rng(0))
+    fixed = resolve_ranges(default, {"motors.delay_s": 0.2}).sample(np.random.default_rng(0))
     assert fixed.values == draws[0].values | {"motors.delay_s": 0.2}
 
 
@@ -95,10 +95,11 @@ def test_wrong_ranges_are_refused_with_the_fix(manifest, given, message):
 
 
 def test_every_setting_is_in_the_manual(request):
-    manual = (request.config.rootpath / "docs" / "randomisation.md").read_text()
+    manual = (request.config.rootpath / "docs" / "randomization.md").read_text()
     assert [name for name in DOMAIN_PARAMETERS if f"`{name}`" not in manual] == []
 
 
+@pytest.mark.slow
 def test_an_evaluation_stores_its_ranges_and_conditions_and_they_replay(table_scene, open_env, tmp_path):
     results = evaluate(table_scene, "lift", "expert", 2, target="box", randomize=True)
     write_outputs(results, tmp_path, videos=0)
@@ -119,12 +120,12 @@ def test_an_evaluation_stores_its_ranges_and_conditions_and_they_replay(table_sc
 def test_each_range_widens_until_the_policy_stops_coping(manifest):
     limits = {"others": "exact", "motors.delay_s": [0, 0.4], "contact.box.friction": [0.1, 2]}
     limits = resolve_ranges(Ranges.from_manifest(manifest), limits | {"camera.exposure_ev": [-1, 1]})
-    widening = ADR(limits, ["state"])
-    assert list(widening.keys) == ["delay_s", "friction"]
+    adr = ADR(limits, ["state"])
+    assert list(adr.keys) == ["delay_s", "friction"]
     for seed in range(3000):
-        ranges, edges = widening.sample_ranges(seed)
+        ranges, edges = adr.sample_ranges(seed)
         conditions = limits.override(ranges).sample(np.random.default_rng(seed))
-        widening.record_outcome(edges, conditions.get("delay_s") < 0.11)
-    shares = ADR(limits, ["state"], widening.get_state()).get_fractions()
-    assert 0.05 <= widening.compute_bound("motors.delay_s", "high", shares["delay_s.high"]) <= 0.151
+        adr.record_outcome(edges, conditions.get("delay_s") < 0.11)
+    shares = ADR(limits, ["state"], adr.get_state()).get_fractions()
+    assert 0.05 <= adr.compute_bound("motors.delay_s", "high", shares["delay_s.high"]) <= 0.151
     assert min(shares["friction.low"], shares["friction.high"]) > 0.7

@@ -67,9 +67,11 @@ def test_each_view_of_a_batch_equals_a_render_of_its_own(scene):
 
 
 def test_a_fixed_camera_has_its_background_drawn_once_and_equals_a_full_render(scene, monkeypatch):
-    made, backdrop = [], BatchRenderer.cache_static_layer
+    made, cache_static_layer = [], BatchRenderer.cache_static_layer
     monkeypatch.setattr(
-        BatchRenderer, "cache_static_layer", lambda stage, view: made.append(view) or backdrop(stage, view)
+        BatchRenderer,
+        "cache_static_layer",
+        lambda renderer, view: made.append(view) or cache_static_layer(renderer, view),
     )
     for camera, poses in [(CAMERAS[0], POSES), (CAMERAS[1], POSES), (CAMERAS[0], POSES[::-1])]:
         views = scene.render_batch(INTRINSICS, camera, *SIZE, {"lid": poses})

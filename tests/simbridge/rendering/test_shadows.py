@@ -29,6 +29,7 @@ def test_a_shadow_follows_its_object_in_single_and_batched_views(scenes_without_
         assert np.array_equal(view, lit.render(INTRINSICS, ABOVE, 160, 120, {"box": pose}).rgb)
 
 
+@pytest.mark.slow
 def test_the_robot_casts_a_shadow(scenes_without_and_with_light, open_env):
     images = []
     for scene in scenes_without_and_with_light:

@@ -45,7 +45,7 @@ def camera(scene_from_camera, intrinsics=scenes.INTRINSICS, width=160, height=12
     return Camera(name="scan", mount="scene", width=width, height=height, **fields)
 
 
-def share(pixels, color):
+def measure_color_fraction(pixels, color):
     return (np.abs(pixels / 255 - color).max(axis=2) < 0.1).mean()
 
 
@@ -73,10 +73,11 @@ def test_the_tables_give_each_object_and_the_support_with_what_is_assumed(page):
     ]
 
 
-def surveys_in(page):
+def find_overviews(page):
     return [picture for picture in page.all("svg") if picture.all("image")]
 
 
+@pytest.mark.slow
 def test_an_assumed_mass_has_its_range_and_a_support_its_outline(scene):
     box, cup = scene.manifest.objects
     guessed = box.model_copy(update={"mass": PhysicalValue[float](value=0.2, range=[0.0761, 0.553])})
@@ -87,6 +88,7 @@ def test_an_assumed_mass_has_its_range_and_a_support_its_outline(scene):
     assert path.attributes["d"].startswith("M-0.5000,0.5000 0.5000,0.5000 0.0000,-0.5000")
 
 
+@pytest.mark.slow
 def test_a_measured_value_is_not_marked_assumed(scene):
     box, cup = scene.manifest.objects
     weighed = box.model_copy(update={"mass": PhysicalValue[float](value=1234.5, source="measured")})
@@ -95,7 +97,7 @@ def test_a_measured_value_is_not_marked_assumed(scene):
 
 
 def test_each_outline_surrounds_the_object_that_it_names(page):
-    (picture,) = surveys_in(page)
+    (picture,) = find_overviews(page)
     pixels = picture.all("image")[0].pixels
     assert [label.text for label in picture.all("text")] == list(THINGS)
     for path, thing in zip(picture.all("path"), THINGS.values(), strict=True):
@@ -105,10 +107,10 @@ def test_each_outline_surrounds_the_object_that_it_names(page):
         assert corners.max(axis=0) == pytest.approx((columns.max(), rows.max()), abs=4)
 
 
-def test_a_portrait_shows_its_object_alone(page):
+def test_a_closeup_shows_its_object_alone(page):
     box, box_pieces, cup, _ = (image.pixels for image in page.section("objects").all("img"))
-    assert share(box, scenes.RED) > 0.2 and share(cup, scenes.BLUE) > 0.2
-    assert share(box, scenes.GREY) < 0.01
+    assert measure_color_fraction(box, scenes.RED) > 0.2 and measure_color_fraction(cup, scenes.BLUE) > 0.2
+    assert measure_color_fraction(box, scenes.GREY) < 0.01
     looks, collides = (np.abs(image - image[0, 0]).max(axis=2) > 40 for image in (box, box_pieces))
     assert (looks & collides).sum() > 0.7 * (looks | collides).sum()
 
@@ -126,12 +128,14 @@ def test_a_bare_scene_says_what_it_lacks(empty):
     assert "no movable object" in page.section("objects").text
     assert "no robot" in page.section("robot").text
     assert "too few colour frames" in page.section("fidelity").text
-    assert page.text.count("not measured") == 2 and "None" not in page.text
-    assert share(page.all("image")[0].pixels, scenes.GREY) > 0.3
+    assert [value.text for value in page.all("dd")].count("not measured") == 2
+    assert "None" not in page.text
+    assert measure_color_fraction(page.all("image")[0].pixels, scenes.GREY) > 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hold_out", "fate"), [(True, "never used"), (False, "used those frames after")])
-def test_the_figures_say_whether_their_frames_were_used_later(empty, hold_out, fate):
+def test_the_metrics_say_whether_their_frames_were_used_later(empty, hold_out, fate):
     quality = Quality(held_out_frames=5, psnr_db=27.34, median_depth_error_m=0.00126)
     origin = empty.manifest.built_from.model_copy(update={"hold_out": hold_out})
     page = report(empty, quality=quality, built_from=origin)
@@ -139,6 +143,7 @@ def test_the_figures_say_whether_their_frames_were_used_later(empty, hold_out, f
     assert fate in page.section("fidelity").text and "5 frames" in page.section("fidelity").text
 
 
+@pytest.mark.slow
 def test_odd_names_and_warnings_arrive_as_text(scene):
     names = ['<b>"mug" & {{ 1 }}', "茶碗 $x$ ü"]
     objects = [e.model_copy(update={"name": n}) for e, n in zip(scene.manifest.objects, names, strict=True)]
@@ -150,6 +155,7 @@ def test_odd_names_and_warnings_arrive_as_text(scene):
     assert [item.text for item in page.section("warnings").all("li")] == ["Depth <u> 1 m."]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turns", range(4))
 def test_a_portrait_camera_is_shown_upright_however_its_frames_are_stored(scene, turns):
     upright = look_at((0.7, 0.0, 0.3), (0, 0, 0))
@@ -163,18 +169,23 @@ def test_a_portrait_camera_is_shown_upright_however_its_frames_are_stored(scene,
     assert np.abs(image.pixels - expected).mean() < 1
 
 
+@pytest.mark.slow
 def test_objects_that_no_one_camera_sees_get_a_picture_each(scene):
     close_ups = [camera(look_at((0.2, y, 0.25), (0, y, 0))) for y in (-0.15, 0.15)]
     skywards = camera(look_at((0, 0, 1), (1, 0, 2)))
-    pictures = surveys_in(report(scene, scan_cameras=[skywards, *close_ups]))
+    pictures = find_overviews(report(scene, scan_cameras=[skywards, *close_ups]))
     assert sorted([label.text for label in each.all("text")] for each in pictures) == [["box"], ["cup"]]
 
 
+@pytest.mark.slow
 def test_a_browser_shows_the_grade_and_each_photo_beside_its_render(scene, tab):
     held_out = scene.manifest.scan_cameras[0].model_copy(update={"photo": "photo.jpg"})
     Image.new("RGB", (160, 120), (0, 200, 0)).save(scene.folder / "photo.jpg")
     photo, render = report(scene, held_out_cameras=[held_out]).section("photos").all("img")
-    assert share(photo.pixels, (0, 0.8, 0)) == 1 and share(render.pixels, scenes.RED) > 0.005
+    assert (
+        measure_color_fraction(photo.pixels, (0, 0.8, 0)) == 1
+        and measure_color_fraction(render.pixels, scenes.RED) > 0.005
+    )
     tab.goto((scene.folder / "report.html").as_uri())
     assert tab.locator("#grade h2").inner_text() == "Grade: poor" and "Weigh box and cup" in tab.inner_text(
         "#grade"

@@ -25,7 +25,7 @@ from simbridge.robots.importing import install_robot
 from simbridge.robots.model import PANDA, load_robot_model
 from simbridge.sim.clearance import measure_static_heights
 from simbridge.sim.world import World
-from tests.simbridge.playing import expert_succeeds
+from tests.simbridge.episodes import expert_succeeds
 from tests.simbridge.robots.arms import inline_arm, linkage_hand, parallel_hand, write_robot
 from tests.simbridge.scenes import Thing, block, write_scene
 
@@ -37,11 +37,11 @@ def inertial(mass, *moments):
     return f'<inertial><mass value="{mass}"/><inertia {values} ixy="0" ixz="0" iyz="0"/></inertial>'
 
 
-def scene_with(folder, description, mass=0.05, size=(0.035, 0.06, 0.035)):
+def write_scene_with(folder, description, mass=0.05, size=(0.035, 0.06, 0.035)):
     box = Thing(block(*size), density=mass / np.prod(size), mass_source="measured")
     write_scene(folder, {"box": box})
-    newcomer, _ = install_robot(read_robot_description(str(description)), folder, np.eye(4))
-    write_manifest(folder, place_robot_and_cameras(folder, read_manifest(folder), newcomer))
+    robot, _ = install_robot(read_robot_description(str(description)), folder, np.eye(4))
+    write_manifest(folder, place_robot_and_cameras(folder, read_manifest(folder), robot))
     return folder
 
 
@@ -50,6 +50,7 @@ def open_world(folder):
     return closing(World(folder, manifest))
 
 
+@pytest.mark.slow
 def test_a_link_keeps_its_contact_and_its_inertia_unless_that_is_a_placeholder(tmp_path, caplog):
     description = write_robot(tmp_path, inline_arm(), parallel_hand())
     text = (tmp_path / "robot.urdf").read_text()
@@ -57,7 +58,7 @@ def test_a_link_keeps_its_contact_and_its_inertia_unless_that_is_a_placeholder(t
     for name, extra in extras.items():
         text = text.replace(f'<link name="{name}">', f'<link name="{name}">{extra}')
     (tmp_path / "robot.urdf").write_text(text)
-    scene = scene_with(tmp_path / "scene", description)
+    scene = write_scene_with(tmp_path / "scene", description)
     with open_world(scene) as world:
         info = {name: world.client.get_dynamics(world.robot.body, n) for name, n in world.robot.links.items()}
     assert (info["one"].friction, info["one"].spinning_friction, info["two"].friction) == pytest.approx(
@@ -76,18 +77,22 @@ def test_a_link_keeps_its_contact_and_its_inertia_unless_that_is_a_placeholder(t
         assert find_unreachable_objects(world) == []
 
 
+@pytest.mark.slow
 def test_an_imported_panda_lifts_what_the_built_in_one_does(tmp_path, open_env):
     file = tmp_path / "franka.toml"
     file.write_text(
         f"urdf = '{PANDA.urdf}'\ntool_link = 'panda_hand'\n"
         "[gripper]\njoint = 'panda_finger_joint1'\nclosed = 0\nopen = 0.04"
     )
-    scene = scene_with(tmp_path / "scene", file, mass=2.5)
+    scene = write_scene_with(tmp_path / "scene", file, mass=2.5)
     assert expert_succeeds(open_env(scene, "lift", observations=["state"]), seed=0)
 
 
+@pytest.mark.slow
 def test_a_light_linkage_with_wrong_mimic_limits_holds_a_kilogram(tmp_path, open_env):
-    scene = scene_with(tmp_path / "scene", write_robot(tmp_path, inline_arm(), linkage_hand()), mass=1.0)
+    scene = write_scene_with(
+        tmp_path / "scene", write_robot(tmp_path, inline_arm(), linkage_hand()), mass=1.0
+    )
     env = open_env(scene, "lift", observations=["state"])
     assert expert_succeeds(env, seed=0)
     arm = env.world.robot
@@ -95,9 +100,10 @@ def test_a_light_linkage_with_wrong_mimic_limits_holds_a_kilogram(tmp_path, open
     assert min(poses[pad][:3, 2] @ tool_axis for pad in ("one_pad", "two_pad")) > np.cos(0.03)
 
 
+@pytest.mark.slow
 def test_a_short_wrist_with_its_gripper_across_is_graded_within_reach_and_lifts(tmp_path, open_env):
     description = write_robot(tmp_path, inline_arm(wrist=1.4, forearm_roll=1.0), parallel_hand(90))
-    scene = scene_with(tmp_path / "scene", description)
+    scene = write_scene_with(tmp_path / "scene", description)
     with open_world(scene) as world:
         assert find_unreachable_objects(world) == []
     assert expert_succeeds(open_env(scene, "lift", observations=["state"]), seed=0)
@@ -114,10 +120,11 @@ def test_an_object_between_two_walls_is_within_reach_with_the_hand_turned(tmp_pa
         assert find_unreachable_objects(world) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("foot", [0.0, -0.03])
 def test_a_small_arm_with_a_low_shoulder_stands_on_the_table_and_lifts(tmp_path, open_env, foot):
     description = write_robot(tmp_path, inline_arm(size=0.55, foot=foot), parallel_hand(first=-1))
-    scene = scene_with(tmp_path / "scene", description)
+    scene = write_scene_with(tmp_path / "scene", description)
     manifest = read_manifest(scene)
     position = np.array(manifest.robot.scene_from_base)[:3, 3]
     assert position[2] + foot == pytest.approx(0, abs=1e-6) and is_over_support(
@@ -135,6 +142,7 @@ def test_the_robot_stands_on_the_table_where_part_of_it_has_room(tmp_path):
     assert manifest.robot.stand_height_m is None
 
 
+@pytest.mark.slow
 def test_beside_a_small_table_the_robot_has_a_stand_that_follows_it(tmp_path):
     folder = write_scene(tmp_path / "scene", {"box": Thing(block(0.04, 0.04, 0.04))}, (0.3, 0.3))
     write_manifest(folder, place_robot_and_cameras(folder, read_manifest(folder)))
@@ -152,6 +160,7 @@ def test_beside_a_small_table_the_robot_has_a_stand_that_follows_it(tmp_path):
         assert stand.scene_from_body[:3, 3] == pytest.approx(base)
 
 
+@pytest.mark.slow
 def test_cameras_draw_the_stand_where_it_collides(tmp_path):
     folder = write_scene(tmp_path, {"box": Thing(block(0.04, 0.04, 0.04))}, (0.3, 0.3))
     write_manifest(folder, place_robot_and_cameras(folder, read_manifest(folder)))
@@ -178,9 +187,10 @@ def test_the_robot_stands_on_a_platform_and_not_in_the_air_above_it(tmp_path):
     ] == pytest.approx(0.1, abs=0.002)
 
 
+@pytest.mark.slow
 def test_a_calibrated_camera_stays_on_the_hand_when_the_tool_frame_changes(tmp_path):
     description = write_robot(tmp_path, inline_arm(), parallel_hand())
-    scene = scene_with(tmp_path / "scene", description)
+    scene = write_scene_with(tmp_path / "scene", description)
     draft = Draft(scene, read_manifest(scene))
 
     def base_from_camera(robot):

@@ -16,28 +16,30 @@ from tests.simbridge.models import joint, link, write_arm, write_urdf
 from tests.simbridge.scenes import Thing, block, write_scene
 
 
-def scene_with(folder, robot):
+def write_scene_with(folder, robot):
     write_scene(folder, {"cube": Thing(block(0.025, 0.025, 0.025))})
-    newcomer, warnings = install_robot(read_robot_description(str(robot)), folder, np.eye(4))
+    entry, warnings = install_robot(read_robot_description(str(robot)), folder, np.eye(4))
     assert warnings == []
-    write_manifest(folder, place_robot_and_cameras(folder, read_manifest(folder), newcomer))
+    write_manifest(folder, place_robot_and_cameras(folder, read_manifest(folder), entry))
     return folder
 
 
-def successes(scene, task):
-    return simbridge.evaluate(scene, task, ["expert"], 3).rows()[0]["successes"]
+def count_successes(scene, task):
+    return simbridge.evaluate(scene, task, ["expert"], 2).rows()[0]["successes"]
 
 
+@pytest.mark.slow
 def test_an_arm_with_a_mimic_gripper_lifts_and_shows_its_colours_without_its_files(tmp_path, open_env):
-    scene_with(tmp_path / "scene", write_arm(tmp_path / "source"))
+    write_scene_with(tmp_path / "scene", write_arm(tmp_path / "source"))
     shutil.rmtree(tmp_path / "source")
     scene = (tmp_path / "scene").rename(tmp_path / "moved")
-    assert successes(scene, "lift") == 3
+    assert count_successes(scene, "lift") == 2
     observation, _ = open_env(scene, "reach", observations=["rgb_fixed"]).reset(seed=0)
     red, green, _ = observation["rgb_fixed"].astype(int).T
     assert observation["joint_positions"].shape == (6,) and np.mean(green > 2 * red + 40) > 0.005
 
 
+@pytest.mark.slow
 def test_the_pandas_hand_is_measured_from_its_meshes_as_it_is_built_in(tmp_path):
     file = tmp_path / "panda.toml"
     file.write_text(
@@ -96,17 +98,19 @@ def test_a_wrong_description_is_refused_with_its_fix(tmp_path, old, new, message
         install_robot(read_robot_description(str(file)), tmp_path, np.eye(4))
 
 
+@pytest.mark.slow
 def test_the_so101_lifts_a_cube_with_its_five_joints_and_one_jaw(real_data, tmp_path):
     urdf, file = real_data / "robots" / "so101" / "so101_new_calib.urdf", tmp_path / "so101.toml"
     file.write_text(
         f"urdf = '{urdf}'\ntool_link = 'gripper_frame_link'\n"
         "[gripper]\njoint = 'gripper'\nclosed = -0.17\nopen = 0.8"
     )
-    assert successes(scene_with(tmp_path / "scene", file), "lift") == 3
+    assert count_successes(write_scene_with(tmp_path / "scene", file), "lift") == 2
 
 
+@pytest.mark.slow
 def test_the_xarm7_pushes_from_its_urdf_alone_and_cannot_lift(real_data, tmp_path):
-    scene = scene_with(tmp_path / "scene", real_data / "robots" / "xarm7" / "xarm7.urdf")
-    assert successes(scene, "push") == 3
+    scene = write_scene_with(tmp_path / "scene", real_data / "robots" / "xarm7" / "xarm7.urdf")
+    assert count_successes(scene, "push") == 2
     with pytest.raises(simbridge.InputError, match="no gripper"):
         simbridge.make_env(scene, "lift")

@@ -13,6 +13,8 @@ from tests.simbridge.robots.arms import (
     three_finger_hand,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def test_neither_the_order_of_the_fingers_nor_the_side_of_the_mount_changes_the_arm(tmp_path):
     arm = inline_arm(wrist=2.09, forearm_roll=1.0)

@@ -6,9 +6,10 @@ import simbridge
 from reconstruct.core.transforms import make_pose
 from simbridge.core.poses import compute_pose_delta
 from simbridge.robots.control_modes import ACTION_SPACES
-from tests.simbridge.playing import STAY_OPEN, expert_episode, repeat
+from tests.simbridge.episodes import STAY_OPEN, expert_episode, repeat
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("space", "rate"),
     [("tool_delta", 4), ("tool_pose", 10), ("joint_position", 30), ("joint_velocity", 47.5)],
@@ -21,6 +22,7 @@ def test_the_expert_lifts_in_every_space_and_at_any_rate_in_about_the_same_time(
     assert 1.5 < len(steps) / rate < 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [5, 15, 100])
 def test_a_delta_asks_for_the_same_speed_and_the_horizon_lasts_as_long_at_any_rate(
     bare_scene, open_env, rate
@@ -33,6 +35,7 @@ def test_a_delta_asks_for_the_same_speed_and_the_horizon_lasts_as_long_at_any_ra
     assert not repeat(env, STAY_OPEN, 3 * rate - 1)[3] and env.step(STAY_OPEN)[3]
 
 
+@pytest.mark.slow
 def test_poses_positions_and_velocities_are_in_metres_and_radians(bare_scene, open_env):
     def moved(space, key, action_from, steps):
         env = open_env(bare_scene, "reach", action_space=space)
@@ -59,6 +62,7 @@ def test_a_chunk_does_what_its_actions_do_in_turn_and_stops_with_the_episode(bar
     assert env.step(np.tile(STAY_OPEN, (500, 1)))[3] and env.snapshot().step == 60
 
 
+@pytest.mark.slow
 def test_policies_with_different_spaces_and_rates_meet_in_one_evaluation(bare_scene):
     def still(space, rate):
         def policy(seen):

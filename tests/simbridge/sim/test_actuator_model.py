@@ -44,6 +44,7 @@ def test_a_delta_counts_from_the_angles_that_the_policy_saw(bare_scene, open_env
     assert np.subtract(turns, first) == pytest.approx([0, 0, *[0.01] * 3, *[0.02] * 3], abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [10, 30, 120])
 def test_identified_motors_answer_as_soon_at_any_control_rate(bare_scene, open_env, rate):
     env = open_env(bare_scene, "reach", action_space="joint_position", control_rate=rate)
@@ -94,6 +95,7 @@ def test_sag_lowers_the_tool_below_where_the_robot_thinks_it_is(response):
     assert (arm.scene_from_base @ arm.base_from_tool() - arm.scene_from_tool())[2, 3] > 0.005
 
 
+@pytest.mark.slow
 def test_drift_grows_with_the_root_of_time_unseen(response):
     response([0] * 4 * RATE, drift_rad=0.005)
     assert 0.005 < np.sqrt(np.mean(response.env.world.robot.encoder_errors**2)) < 0.02

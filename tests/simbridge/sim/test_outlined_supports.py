@@ -16,7 +16,7 @@ from reconstruct.physics.settling import measure_drifts
 from reconstruct.scene.supports import distance_outside_support
 from simbridge.exports.formats import export_scene
 from simbridge.rendering.visual_randomization import is_on_support_top
-from tests.simbridge.playing import expert_succeeds
+from tests.simbridge.episodes import expert_succeeds
 from tests.simbridge.scenes import Thing, block, can
 
 L_SHAPE = [[-0.5, -0.5], [0.5, -0.5], [0.5, 0], [0, 0], [0, 0.5], [-0.5, 0.5]]
@@ -64,6 +64,7 @@ def test_objects_rest_on_a_seam_and_slide_across_it_as_on_a_box(scene_of):
         assert slide(L_SHAPE, start, velocity) == pytest.approx(slide(None, start, velocity), abs=0.01)
 
 
+@pytest.mark.slow
 def test_starts_and_distractors_keep_to_a_small_round_table(scene_of, open_env):
     scene = scene_of({"box": Thing(block(0.05, 0.04, 0.05), (0.13, 0.13))}, (0.46, 0.46), outline=disc(0.23))
     env = open_env(scene, "lift", randomize={"others": "exact", "environment.distractors": 4})
@@ -85,6 +86,7 @@ def test_only_the_top_within_the_outline_is_repainted(scene_of):
     assert is_on_support_top(points, table).tolist() == [[True, False], [False, True]]
 
 
+@pytest.mark.slow
 def test_exports_leave_the_corner_of_an_l_empty(scene_of, tmp_path):
     scene = scene_of({"can": Thing(can(0.03, 0.1), (0, -0.2))}, outline=L_SHAPE)
     for kind in ("mjcf", "usd", "glb"):

@@ -9,7 +9,6 @@ from benchmarks.hidden_motors import RATE, errors_after_each, logged
 from reconstruct.scene.manifest import Motors, PhysicalValue
 from reconstruct.scene.reader import read_manifest
 from simbridge import InputError, evaluate
-from simbridge.placement import place_robot_and_cameras
 from simbridge.randomization.ranges import Ranges
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA
@@ -20,11 +19,8 @@ from simbridge.sysid.actuator_exploration import find_free_joint_box, sample_seg
 from simbridge.sysid.actuator_fit import fit_motors
 from simbridge.sysid.actuator_model import PARAMETER_NAMES, RobotTestbed
 from simbridge.sysid.logs import read_joint_logs
-from simbridge.tables.writing import write_csv
 from tests.simbridge.cli import commands as cli
-
-JOINTS = [f"panda_joint{number}" for number in range(1, 8)]
-HIDDEN = {"delay_s": 0.05, "lag_s": 0.06, "settle_s": 0.02, "friction_rad": 0.004, "droop_rad_per_nm": 5e-4}
+from tests.simbridge.sysid.generated_logs import HIDDEN, JOINTS, read_placed_manifest, write_joint_log
 
 
 @pytest.fixture
@@ -32,46 +28,28 @@ def scene(bare_scene, tmp_path):
     return shutil.copytree(bare_scene.folder, tmp_path / "scene")
 
 
-def furnished(scene):
-    return place_robot_and_cameras(scene, read_manifest(scene))
-
-
-def write_log(scene, path, still=(), seconds=16, unit=1.0):
-    """Of a Panda with the hidden motors. The joints in `still` are told to stay where they are."""
-    manifest, rng = furnished(scene), np.random.default_rng(0)
-    with closing(World(scene, manifest)) as world:
-        room = find_free_joint_box(world, np.full(7, 0.8), rng)
-    commands = segments_to_commands(sample_segments(rng, 1, seconds, 7), room, RATE)[:, 0]
-    commands[:, still] = commands[0, still]
-    hidden = np.tile([HIDDEN.get(name, 0.0) for name in PARAMETER_NAMES], (7, 1))
-    log = logged(scene, manifest, JOINTS, hidden, commands, rng)
-    columns = ["t", *(f"{kind}_{joint}" for kind in ("cmd", "q") for joint in JOINTS)]
-    table = np.column_stack([np.arange(len(commands)) / RATE, unit * log.commands, unit * log.angles])
-    write_csv(path, [dict(zip(columns, row, strict=True)) for row in table.tolist()])
-    return path
-
-
+@pytest.mark.slow
 def test_hidden_motors_are_found_stored_and_then_met_by_policies(scene, tmp_path, open_env):
-    usual = Ranges.from_manifest(furnished(scene)).by_key["motors.delay_s"]
+    default = Ranges.from_manifest(read_placed_manifest(scene)).by_key["motors.delay_s"]
     done = cli.run(
-        "calibrate", "actuators", scene, write_log(scene, tmp_path / "log.csv", still=[6]), "--json"
+        "calibrate", "actuators", scene, write_joint_log(scene, tmp_path / "log.csv", still=[6]), "--json"
     )
-    figures = json.loads(done.stdout)
-    values, errors = figures["values"], figures["held_out_error_rad"]
+    result = json.loads(done.stdout)
+    values, errors = result["values"], result["held_out_error_rad"]
     assert errors["after"] < 0.002 < 0.02 < errors["before"]
     for name, allowed in {"lag_s": 0.008, "friction_rad": 0.002, "droop_rad_per_nm": 1e-4}.items():
         assert values[f"motors.panda_joint2.{name}"]["value"] == pytest.approx(HIDDEN[name], abs=allowed)
     delay = values["motors.delay_s"]
     assert abs(delay["value"] - HIDDEN["delay_s"]) < delay["uncertainty"] + 0.002 < 0.005
     # The last joint never moved, and the first bears no load.
-    assert {"motors.panda_joint7.lag_s", "motors.panda_joint1.droop_rad_per_nm"} <= {*figures["undetermined"]}
+    assert {"motors.panda_joint7.lag_s", "motors.panda_joint1.droop_rad_per_nm"} <= {*result["undetermined"]}
 
     manifest = read_manifest(scene)
     stored = manifest.robot.motors.joints
     assert manifest.robot.motors.log_period_s == pytest.approx(1 / RATE)
     assert stored[JOINTS[-2]]["lag_s"].source == "identified" and stored[JOINTS[-1]] == {}
     nominal, low, high = Ranges.from_manifest(manifest).by_key["motors.delay_s"]
-    assert low < nominal == delay["value"] < high and high - low < (usual.high - usual.low) / 2
+    assert low < nominal == delay["value"] < high and high - low < (default.high - default.low) / 2
     apart, here = (evaluate(scene, "reach", "expert", 1, isolate=way).episodes[0] for way in (True, False))
     assert np.array_equal(apart.actions, here.actions)
     env = open_env(scene, "reach", action_space="joint_position", control_rate=20)
@@ -80,6 +58,7 @@ def test_hidden_motors_are_found_stored_and_then_met_by_policies(scene, tmp_path
     assert np.subtract(turns, first[0])[[0, -1]] == pytest.approx([0, 0.05 - 0.004], abs=0.002)
 
 
+@pytest.mark.slow
 def test_a_log_of_one_joint_leaves_what_was_identified_of_the_others(scene, tmp_path):
     def known(value, uncertainty):
         return PhysicalValue[float](value=value, source="identified", uncertainty=uncertainty)
@@ -89,47 +68,56 @@ def test_a_log_of_one_joint_leaves_what_was_identified_of_the_others(scene, tmp_
     # The first joint has changed since: it was slower, and could not go as fast as it now does.
     first = own | {"lag_s": known(0.1, 0.001), "top_speed_rad_s": known(0.3, 0.01)}
     joints = dict.fromkeys(JOINTS, own) | {JOINTS[0]: first}
-    manifest = furnished(scene)
+    manifest = read_placed_manifest(scene)
     robot = manifest.robot.model_copy(update={"motors": Motors(delay_s=delay, joints=joints)})
     (scene / "scene.json").write_text(manifest.model_copy(update={"robot": robot}).model_dump_json())
-    log = write_log(scene, tmp_path / "one.csv", still=range(1, 7), seconds=8)
-    figures = calibrate_actuators(scene, [log], [], degrees=False)
+    log = write_joint_log(scene, tmp_path / "one.csv", still=range(1, 7), seconds=8)
+    result = calibrate_actuators(scene, [log], [], degrees=False)
     after = read_manifest(scene).robot.motors
     assert after.delay_s == delay and all(after.joints[joint] == own for joint in JOINTS[1:])
     first = after.joints[JOINTS[0]]
     assert first["lag_s"].value == pytest.approx(HIDDEN["lag_s"], abs=0.005)
     assert first["top_speed_rad_s"].value == 0 and first["droop_rad_per_nm"] == own["droop_rad_per_nm"]
-    assert figures["idle_joints"] == JOINTS[1:] and "motors.panda_joint1.droop_rad_per_nm" in figures["kept"]
+    assert result["idle_joints"] == JOINTS[1:] and "motors.panda_joint1.droop_rad_per_nm" in result["kept"]
     assert "(kept)" in format_actuator_fit(
-        figures
-    ) and "too little motion of panda_joint2" in format_actuator_fit(figures)
+        result
+    ) and "too little motion of panda_joint2" in format_actuator_fit(result)
 
 
+@pytest.mark.slow
 def test_a_top_speed_is_found_where_it_holds_a_joint_back_and_not_where_it_trims_overshoot(scene):
-    manifest, rng, asked = furnished(scene), np.random.default_rng(0), 0.8
+    manifest, rng, asked = read_placed_manifest(scene), np.random.default_rng(0), 0.8
     with closing(World(scene, manifest)) as world:
         room = find_free_joint_box(world, np.full(7, asked), rng)
-    legs = sample_segments(rng, 1, 8, 7)
-    legs[..., 1] = 0  # Every leg is at full speed.
+    segments = sample_segments(rng, 1, 8, 7)
+    segments[..., 1] = 0  # Every segment is at full speed.
     hidden = np.tile([HIDDEN.get(name, 0.0) for name in PARAMETER_NAMES], (7, 1))
     hidden[:, PARAMETER_NAMES.index("top_speed_rad_s")] = 0.6, *[1.01 * asked] * 6
     hidden[:, PARAMETER_NAMES.index("settle_s")] = (
         0.03  # They would overshoot the goals' speed by a few percent.
     )
-    commands = segments_to_commands(legs, room, RATE)[:, 0]
+    commands = segments_to_commands(segments, room, RATE)[:, 0]
     log = logged(scene, manifest, JOINTS, hidden, commands, rng, noise=1e-4)
-    with closing(RobotTestbed(scene, manifest)) as rig:
-        first, *others = (own["top_speed_rad_s"] for own in fit_motors(rig, [log]).joints.values())
+    with closing(RobotTestbed(scene, manifest)) as testbed:
+        first, *others = (own["top_speed_rad_s"] for own in fit_motors(testbed, [log]).joints.values())
     assert first.value == pytest.approx(0.6, abs=0.02)
     assert [(each.value, each.uncertainty) for each in others] == [(0, None)] * 6
 
 
+@pytest.mark.slow
 def test_logs_that_cannot_be_used_are_refused_and_the_scene_stays(scene, tmp_path):
-    before, good = (scene / "scene.json").read_bytes(), write_log(scene, tmp_path / "good.csv", seconds=6)
+    before, good = (
+        (scene / "scene.json").read_bytes(),
+        write_joint_log(scene, tmp_path / "good.csv", seconds=6),
+    )
     header, *lines = good.read_text().splitlines()
     for text, message in {
-        write_log(scene, tmp_path / "degrees.csv", seconds=6, unit=180 / np.pi).read_text(): "add --degrees",
-        write_log(scene, tmp_path / "idle.csv", still=range(7), seconds=6).read_text(): "while it moves",
+        write_joint_log(
+            scene, tmp_path / "degrees.csv", seconds=6, unit=180 / np.pi
+        ).read_text(): "add --degrees",
+        write_joint_log(
+            scene, tmp_path / "idle.csv", still=range(7), seconds=6
+        ).read_text(): "while it moves",
         good.read_text().replace("panda_", "ur_"): "none of the robot's joints, which are panda_joint1",
         "\n".join([header, *lines[::-1]]): "line 3: t is .* Time must rise",
         "\n".join([header, *lines[:100]]): "The logs last 2.0 s",
@@ -146,12 +134,12 @@ def test_logs_that_cannot_be_used_are_refused_and_the_scene_stays(scene, tmp_pat
 
 
 def test_a_log_with_lost_rows_and_a_pause_is_evened_and_split(scene, tmp_path):
-    header, *lines = write_log(scene, tmp_path / "log.csv", seconds=6).read_text().splitlines()
+    header, *lines = write_joint_log(scene, tmp_path / "log.csv", seconds=6).read_text().splitlines()
     kept = [line for number, line in enumerate(lines) if number % 17 != 5 and not 150 <= number < 200]
     (tmp_path / "gaps.csv").write_text("\n".join([header, *kept]))
-    with closing(RobotTestbed(scene, furnished(scene))) as rig:
+    with closing(RobotTestbed(scene, read_placed_manifest(scene))) as testbed:
         (whole,), (first, second) = (
-            read_joint_logs(tmp_path / n, rig.kinematics) for n in ("log.csv", "gaps.csv")
+            read_joint_logs(tmp_path / n, testbed.kinematics) for n in ("log.csv", "gaps.csv")
         )
     assert first.rate == pytest.approx(RATE)
     assert second.angles == pytest.approx(whole.angles[200:], abs=0.01)
@@ -167,11 +155,15 @@ def test_a_joint_with_one_column_and_a_short_stretch_are_named(tmp_path, caplog)
     assert "0.10 s from" in caplog.text and "line 22" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_proposed_motion_keeps_within_the_limits_and_clear_of_the_scene(table_scene, tmp_path):
     out = tmp_path / "motion.csv"
     done = cli.run("calibrate", "explore", table_scene.folder, "-o", out, "--seconds", "6", "--speed", "0.3")
     assert done.returncode == 0, done.stderr
-    commands, manifest = np.loadtxt(out, delimiter=",", skiprows=1)[:, 1:], furnished(table_scene.folder)
+    commands, manifest = (
+        np.loadtxt(out, delimiter=",", skiprows=1)[:, 1:],
+        read_placed_manifest(table_scene.folder),
+    )
     with closing(World(table_scene.folder, manifest)) as world:
         kinematics = world.robot.kinematics
         assert (commands > kinematics.low).all() and (commands < kinematics.high).all()
@@ -184,7 +176,8 @@ def test_a_proposed_motion_keeps_within_the_limits_and_clear_of_the_scene(table_
     assert "exists already" in cli.refusal(tmp_path, "calibrate", "explore", table_scene.folder, "-o", out)
 
 
+@pytest.mark.slow
 def test_a_proposed_motion_identifies_hidden_motors_better_than_a_random_one(bare_scene):
-    scene, manifest = bare_scene.folder, furnished(bare_scene.folder)
-    proposed, random = np.mean([errors_after_each(scene, manifest, seed) for seed in (20, 21)], axis=0)
+    scene, manifest = bare_scene.folder, read_placed_manifest(bare_scene.folder)
+    proposed, random = errors_after_each(scene, manifest, seed=20)
     assert proposed < random

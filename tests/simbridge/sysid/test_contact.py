@@ -2,7 +2,6 @@ import csv
 import json
 from contextlib import closing
 
-import mujoco
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
@@ -19,11 +18,9 @@ from simbridge.sysid.contact_commands import _store_contact, calibrate_contact
 from simbridge.sysid.contact_fit import ContactFit
 from simbridge.sysid.logs import read_object_runs
 from simbridge.sysid.validation import Estimate, read_complete_manifest
-from simbridge.tables.writing import write_csv
 from tests.simbridge.cli import commands
-from tests.simbridge.playing import expert_succeeds
-
-FRICTION, TABLE_HEIGHT = 0.27, 0.74
+from tests.simbridge.episodes import expert_succeeds
+from tests.simbridge.sysid.generated_logs import FRICTION, write_slide_log
 
 
 @pytest.fixture
@@ -31,42 +28,24 @@ def scene(scenes, tmp_path):
     return scenes.write_scene(tmp_path / "scene", scenes.tabletop())
 
 
-def slides(scene, path, count=6, speed=0.9):
-    """The scene's box, slid over a table in another simulator, with poses alone at 100 Hz."""
-    half = np.array(read_manifest(scene).objects[0].size) / 2
-    model = mujoco.MjModel.from_xml_string(
-        f"""<mujoco><option timestep="0.001" cone="elliptic"/><default><geom friction="{FRICTION}"/></default>
-        <worldbody><geom type="plane" size="5 5 1"/>
-        <body><freejoint/><geom type="box" size="{" ".join(map(str, half))}"/></body></worldbody></mujoco>"""
-    )
-    rng, rows = np.random.default_rng(0), []
-    for run in range(count):
-        data, heading = mujoco.MjData(model), rng.uniform(0, 2 * np.pi)
-        data.qpos[2], data.qvel[:2] = (
-            half[2],
-            speed * rng.uniform(0.7, 1) * np.array([np.cos(heading), np.sin(heading)]),
-        )
-        for step in range(60):
-            pose = np.add(data.qpos, (1, 2, TABLE_HEIGHT, 0, 0, 0, 0)).tolist()
-            rows.append(
-                {"run": run, "t": step / 100} | dict(zip([*"xyz", "qw", "qx", "qy", "qz"], pose, strict=True))
-            )
-            mujoco.mj_step(model, data, 10)
-    write_csv(path, rows)
-    return path
-
-
+@pytest.mark.slow
 def test_slides_give_the_friction_and_say_that_they_cannot_give_the_restitution(scene, tmp_path):
     before = read_manifest(scene)
     done = commands.run(
-        "calibrate", "contact", scene, slides(scene, tmp_path / "log.csv"), "--object", "box", "--json"
+        "calibrate",
+        "contact",
+        scene,
+        write_slide_log(scene, tmp_path / "log.csv"),
+        "--object",
+        "box",
+        "--json",
     )
-    figures, after = json.loads(done.stdout), read_manifest(scene)
-    assert figures["values"]["friction"]["value"] == pytest.approx(FRICTION, abs=0.025)
-    assert figures["undetermined"] == ["restitution"]
-    assert figures["held_out_miss_m"]["after"] < 0.01 < figures["held_out_miss_m"]["before"]
+    result, after = json.loads(done.stdout), read_manifest(scene)
+    assert result["values"]["friction"]["value"] == pytest.approx(FRICTION, abs=0.025)
+    assert result["undetermined"] == ["restitution"]
+    assert result["held_out_miss_m"]["after"] < 0.01 < result["held_out_miss_m"]["before"]
     box, table = after.objects[0], after.supports[0]
-    assert box.friction.value * table.friction.value == pytest.approx(figures["values"]["friction"]["value"])
+    assert box.friction.value * table.friction.value == pytest.approx(result["values"]["friction"]["value"])
     assert (box.friction.source, box.restitution.source) == ("identified", "assumed")
     assert after.objects[1:] == before.objects[1:]
     assert after.supports == before.supports
@@ -77,6 +56,7 @@ def test_slides_give_the_friction_and_say_that_they_cannot_give_the_restitution(
     assert Ranges.from_manifest(after.model_copy(update={"supports": [unit]})) == Ranges.from_manifest(after)
 
 
+@pytest.mark.slow
 def test_a_friction_that_was_fitted_on_a_slippery_table_does_not_loosen_the_grip(scenes, tmp_path):
     size = (0.04, 0.04, 0.04)
     box = scenes.Thing(scenes.block(*size), density=1.5 / np.prod(size), mass_source="measured")
@@ -98,6 +78,7 @@ def friction_on_table(manifest, name):
     return np.multiply(ranges[f"contact.{name}.friction"], ranges["contact.table.friction"])
 
 
+@pytest.mark.slow
 def test_proposed_runs_keep_the_object_on_its_support_and_aim_at_what_is_open(table_scene, tmp_path):
     out = tmp_path / "runs.csv"
     done = commands.run("calibrate", "explore", table_scene.folder, "--object=box", "--runs=8", "-o", out)
@@ -118,6 +99,7 @@ def test_proposed_runs_keep_the_object_on_its_support_and_aim_at_what_is_open(ta
         )
 
 
+@pytest.mark.slow
 def test_proposed_runs_identify_a_hidden_contact_better_than_random_ones(table_scene):
     folder, manifest = read_complete_manifest(table_scene.folder)
     errors = [contact_errors_after_each(folder, manifest, manifest.objects[0], seed) for seed in (20, 21, 22)]
@@ -125,10 +107,11 @@ def test_proposed_runs_identify_a_hidden_contact_better_than_random_ones(table_s
     assert proposed < min(random, 0.2)
 
 
+@pytest.mark.slow
 def test_logs_that_show_nothing_are_refused(scene, tmp_path):
     for log, name, message in (
-        (slides(scene, tmp_path / "idle.csv", speed=0), "box", "determine neither friction"),
-        (slides(scene, tmp_path / "few.csv", count=2), "box", "hold 2 runs"),
+        (write_slide_log(scene, tmp_path / "idle.csv", speed=0), "box", "determine neither friction"),
+        (write_slide_log(scene, tmp_path / "few.csv", count=2), "box", "hold 2 runs"),
         (tmp_path / "idle.csv", None, "--object which was logged: box, can"),
     ):
         with pytest.raises(InputError, match=message):

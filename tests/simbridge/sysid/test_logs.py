@@ -20,23 +20,22 @@ from simbridge.sysid.actuator_commands import calibrate_actuators, format_actuat
 from simbridge.sysid.contact_commands import calibrate_contact
 from simbridge.sysid.logs import read_joint_logs, read_object_runs
 from simbridge.sysid.validation import read_complete_manifest
-from tests.simbridge.sysid.test_actuators import write_log
-from tests.simbridge.sysid.test_contact import slides
+from tests.simbridge.sysid.generated_logs import write_joint_log, write_slide_log
 
 HEADER = "t,cmd_panda_joint1,q_panda_joint1"
 LINES = [f"{step / 20},{step / 100},{step / 200}" for step in range(40)]
 
 
 @pytest.fixture(scope="module")
-def furnished_scene(scenes, tmp_path_factory):
+def scene_with_robot(scenes, tmp_path_factory):
     folder = scenes.write_scene(tmp_path_factory.mktemp("logs") / "scene", {"box": scenes.tabletop()["box"]})
     write_manifest(*read_complete_manifest(folder))
     return folder
 
 
 @pytest.fixture
-def scene(furnished_scene, tmp_path):
-    return shutil.copytree(furnished_scene, tmp_path / "scene")
+def scene(scene_with_robot, tmp_path):
+    return shutil.copytree(scene_with_robot, tmp_path / "scene")
 
 
 def read_first_joint(tmp_path, lines):
@@ -80,6 +79,7 @@ def test_a_motion_log_may_have_units_lost_frames_and_a_cut_end(tmp_path, caplog)
     assert len(run.times) == 18 and "Skipped 3 of the 22 rows" in caplog.text and "'2'" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_log_too_short_to_determine_the_lag_changes_nothing(scene, tmp_path, caplog):
     times, before = np.arange(400)[:, None] / 50, (scene / "scene.json").read_bytes()
     swing = 0.15 * np.sin(times * np.linspace(2, 5, 7)) + 0.05 * np.sin(times * np.linspace(8, 12, 7))
@@ -88,9 +88,9 @@ def test_a_log_too_short_to_determine_the_lag_changes_nothing(scene, tmp_path, c
     header = ",".join(["t", *(f"{kind}_{name}" for kind in ("cmd", "q") for name in kinematics.names)])
     table = np.hstack([times, kinematics.rest + swing, kinematics.rest + followed])
     np.savetxt(tmp_path / "short.csv", table, "%.4f", ",", header=header, comments="")
-    figures = calibrate_actuators(scene, [tmp_path / "short.csv"], [], degrees=False)
-    assert "motors.panda_joint1.lag_s" in figures["undetermined"] and "too short" in caplog.text
-    assert (scene / "scene.json").read_bytes() == before and "left as it was" in format_actuator_fit(figures)
+    result = calibrate_actuators(scene, [tmp_path / "short.csv"], [], degrees=False)
+    assert "motors.panda_joint1.lag_s" in result["undetermined"] and "too short" in caplog.text
+    assert (scene / "scene.json").read_bytes() == before and "left as it was" in format_actuator_fit(result)
 
 
 def test_a_wide_interval_in_a_stored_scene_does_not_widen_the_ranges(scene):
@@ -114,18 +114,19 @@ def edit_during(calibrate, scene, source, corrections):
     os.mkfifo(pipe)
     file.write_text(corrections)
     with ThreadPoolExecutor(1) as pool:
-        figures = pool.submit(calibrate, pipe)
+        result = pool.submit(calibrate, pipe)
         # If it fails before it opens the pipe, this lets the test go on to show that failure.
-        figures.add_done_callback(lambda _: os.close(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)))
+        result.add_done_callback(lambda _: os.close(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)))
         with pipe.open("wb") as writer:
             simbridge.edit(scene, file)
             writer.write(source.read_bytes())
-        return figures.result()
+        return result.result()
 
 
+@pytest.mark.slow
 def test_fitted_motors_join_an_edit_made_meanwhile_without_their_undetermined_values(scene, tmp_path):
-    log = write_log(scene, tmp_path / "log.csv", still=range(1, 7), seconds=12)
-    figures = edit_during(
+    log = write_joint_log(scene, tmp_path / "log.csv", still=range(1, 7), seconds=12)
+    result = edit_during(
         lambda pipe: calibrate_actuators(scene, [pipe], [], False),
         scene,
         log,
@@ -134,13 +135,17 @@ def test_fitted_motors_join_an_edit_made_meanwhile_without_their_undetermined_va
     robot = read_manifest(scene).robot
     assert np.array(robot.scene_from_base)[:2, 3] == pytest.approx([-0.55, 0.02])
     stored = {f"motors.panda_joint1.{name}" for name in robot.motors.joints["panda_joint1"]}
-    assert "motors.panda_joint1.lag_s" in stored and not stored & {*figures["undetermined"]}
+    assert "motors.panda_joint1.lag_s" in stored and not stored & {*result["undetermined"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["mass", "friction"])
 def test_a_fitted_contact_never_undoes_an_edit_made_meanwhile(scene, tmp_path, change):
     def calibrate():
-        log, corrections = slides(scene, tmp_path / "log.csv", count=4), f"[objects.box]\n{change} = 0.9"
+        log, corrections = (
+            write_slide_log(scene, tmp_path / "log.csv", count=4),
+            f"[objects.box]\n{change} = 0.9",
+        )
         edit_during(
             lambda pipe: calibrate_contact(scene, [pipe], [], "box", "center"), scene, log, corrections
         )

@@ -11,7 +11,7 @@ import torch
 import simbridge
 from simbridge import InputError
 from simbridge.envs.simulation import Simulation
-from tests.simbridge.playing import STAY_OPEN, expert_episode, repeat
+from tests.simbridge.episodes import STAY_OPEN, expert_episode, repeat
 
 FILE = """
 import simbridge
@@ -42,6 +42,7 @@ class Hover(simbridge.Task):
         return 1 - np.linalg.norm(now.tool[:3, 3] - now.goal) / 0.1
 
 
+@pytest.mark.slow
 def test_a_file_is_a_task_for_environments_and_for_workers(table_scene, open_env, tmp_path):
     (file := tmp_path / "touch_top.py").write_text(FILE)
     info = expert_episode(open_env(table_scene, file, "box"), 1000)[-1][4]
@@ -221,6 +222,7 @@ MEMORIES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", MEMORIES)
 def test_a_task_remembers_nothing_of_another_episode_or_policy(bare_scene, task):
     policies = {"rising": lambda _: RISE, "idle": lambda _: STAY_OPEN}
@@ -228,6 +230,7 @@ def test_a_task_remembers_nothing_of_another_episode_or_policy(bare_scene, task)
     assert {row["policy"]: row["successes"] for row in rows} == {"rising": 2, "idle": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", MEMORIES)
 def test_environments_in_one_process_share_no_state_of_their_task(bare_scene, task):
     with simbridge.make_vector_env(bare_scene, task, num_envs=2, workers=0) as envs:
@@ -237,6 +240,7 @@ def test_environments_in_one_process_share_no_state_of_their_task(bare_scene, ta
             assert infos["is_success"].tolist() == successes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [make_task_with_closure(), InAnObjectOfTheModule])
 def test_a_task_keeps_its_state_in_the_copy_that_a_worker_gets(bare_scene, open_env, task):
     with closing(Simulation(pickle.loads(pickle.dumps(open_env(bare_scene, task).config)))) as env:
@@ -245,6 +249,7 @@ def test_a_task_keeps_its_state_in_the_copy_that_a_worker_gets(bare_scene, open_
             assert repeat(env, action, 15)[4]["is_success"] == succeeds
 
 
+@pytest.mark.slow
 def test_state_in_another_module_of_the_user_is_fresh_too(bare_scene, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "rise_notes.py").write_text("risen = False")
@@ -274,6 +279,7 @@ def test_a_task_sees_what_the_program_sets_during_an_episode(bare_scene, open_en
     assert repeat(env, STAY_OPEN, 15)[4]["is_success"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("generator", [np.random.default_rng(0), np.random.RandomState(0), random.Random(0)])
 def test_a_generator_of_the_task_follows_the_seed(bare_scene, open_env, generator):
     class Scattered(RiseOnce):
@@ -290,6 +296,7 @@ def test_a_generator_of_the_task_follows_the_seed(bare_scene, open_env, generato
     assert heights[0] == heights[2] != heights[1]
 
 
+@pytest.mark.slow
 def test_a_task_may_use_objects_that_cannot_be_copied(bare_scene, open_env):
     class Proxy:
         def __init__(self, inner):
@@ -328,6 +335,7 @@ def short_search(monkeypatch):
     monkeypatch.setattr("simbridge.tasks.setup.TARGET_SPREADS_M", np.full(10, 0.06))
 
 
+@pytest.mark.slow
 def test_seeds_that_find_no_free_layout_still_get_starts_of_their_own(bare_scene, open_env, short_search):
     only_free = np.random.default_rng(0).uniform(size=7)[-1]  # The first draw after the arm's six.
 
@@ -341,6 +349,7 @@ def test_seeds_that_find_no_free_layout_still_get_starts_of_their_own(bare_scene
     assert len(joints) == 4
 
 
+@pytest.mark.slow
 def test_an_episode_in_which_no_start_is_possible_has_fresh_state(bare_scene, open_env, short_search):
     finds_starts = True
 

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from simbridge import InputError
-from tests.simbridge.playing import STAY_OPEN, expert_succeeds, repeat
+from tests.simbridge.episodes import STAY_OPEN, expert_succeeds, repeat
 from tests.simbridge.scenes import Thing, block
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["reach", "push", "lift"])
 def test_starts_vary_and_touch_nothing_but_the_table(table_scene, open_env, task):
     env, starts = open_env(table_scene, task, "box", observations=["state"]), []
@@ -21,6 +22,7 @@ def test_starts_vary_and_touch_nothing_but_the_table(table_scene, open_env, task
     assert (np.ptp(starts, axis=0) > 0.01).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [None, "can"])
 def test_the_expert_reaches_the_ball(table_scene, open_env, target):
     env = open_env(table_scene, "reach", target)
@@ -32,6 +34,7 @@ def test_the_expert_reaches_the_ball(table_scene, open_env, target):
             assert np.hypot(x, y) < 0.002 and 0.139 < z < 0.181
 
 
+@pytest.mark.slow
 def test_without_a_target_one_that_suits_the_task_is_chosen(scene_of, open_env):
     things = {
         "lead": Thing(block(0.1, 0.045, 0.1), (0, 0.1), density=11300, mass_source="measured"),
@@ -49,6 +52,7 @@ def test_a_scene_without_objects_serves_only_reach(bare_scene, open_env):
             open_env(bare_scene, task)
 
 
+@pytest.mark.slow
 def test_a_cabinet_on_a_floor_serves_only_reach(scene_of, open_env):
     scene = scene_of({"cabinet": Thing(block(0.83, 0.47, 0.6), mass_source="measured")}, table=(4, 4))
     env = open_env(scene, "reach")

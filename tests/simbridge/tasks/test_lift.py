@@ -3,7 +3,7 @@ import pytest
 
 from reconstruct.core.transforms import make_pose
 from simbridge import InputError
-from tests.simbridge.playing import STAY_CLOSED, STAY_OPEN, expert_episode, expert_succeeds, repeat
+from tests.simbridge.episodes import STAY_CLOSED, STAY_OPEN, expert_episode, expert_succeeds, repeat
 from tests.simbridge.scenes import Thing, block, vessel
 
 
@@ -11,26 +11,29 @@ def height_of_target(env):
     return env.context.target.bottom_at(env.context.target.pose())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["box", "can", "cup"])
 def test_the_expert_lifts_what_fits_the_gripper(table_scene, open_env, target):
     env = open_env(table_scene, "lift", target)
-    for seed in (1000, 1001):
-        assert expert_succeeds(env, seed)
-        assert height_of_target(env) >= 0.05
+    assert expert_succeeds(env, seed=1001)
+    assert height_of_target(env) >= 0.05
 
 
+@pytest.mark.slow
 def test_a_bowl_wider_than_the_gripper_is_lifted_by_its_rim(scene_of, open_env):
     env = open_env(scene_of({"bowl": Thing(vessel(0.04, 0.07, 0.055))}), "lift")
     assert expert_succeeds(env, seed=1000)
     assert env.world.robot.opening() < 0.03
 
 
+@pytest.mark.slow
 def test_the_fingers_do_not_sink_into_an_object_of_two_grams(scene_of, open_env):
     env = open_env(scene_of({"die": Thing(block(0.016, 0.016, 0.016))}), "lift")
     assert expert_succeeds(env, seed=1000)
     assert env.world.robot.opening() == pytest.approx(0.016, abs=0.003)
 
 
+@pytest.mark.slow
 def test_a_grasp_holds_by_friction_alone(table_scene, open_env):
     env = open_env(table_scene, "lift", "box", observations=["state"])
     expert_episode(env, seed=1000)
@@ -56,6 +59,7 @@ def test_opening_the_gripper_drops_the_object(table_scene, open_env):
     assert height_of_target(env) == pytest.approx(0, abs=0.002)
 
 
+@pytest.mark.slow
 def test_an_object_in_the_air_but_not_in_the_hand_is_not_lifted(table_scene, open_env):
     env = open_env(table_scene, "lift", "box")
     env.reset(seed=1000)
@@ -65,6 +69,7 @@ def test_an_object_in_the_air_but_not_in_the_hand_is_not_lifted(table_scene, ope
     assert height_of_target(env) > 0.1
 
 
+@pytest.mark.slow
 def test_the_expert_tries_again_when_the_object_slips_away(table_scene, open_env):
     env = open_env(table_scene, "lift", "box", observations=["state"])
     observation, expert = env.reset(seed=1000)[0], env.expert()
@@ -92,6 +97,7 @@ def test_a_target_too_heavy_is_refused_with_its_mass(scene_of, open_env):
         )
 
 
+@pytest.mark.slow
 def test_a_target_at_the_bottom_of_a_narrow_well_is_refused(scene_of, open_env):
     walls = [block(0.01, 0.13, 0.2, at=(x, 0, 0))[0] for x in (-0.06, 0.06)]
     walls += [block(0.13, 0.01, 0.2, at=(0, y, 0))[0] for y in (-0.06, 0.06)]

@@ -4,8 +4,10 @@ from contextlib import closing
 import pytest
 
 from simbridge.envs.simulation import Simulation
-from tests.simbridge.playing import expert_succeeds
+from tests.simbridge.episodes import expert_succeeds
 from tests.simbridge.scenes import Thing, block
+
+pytestmark = pytest.mark.slow
 
 KEY = "contact.brick.mass_kg"
 

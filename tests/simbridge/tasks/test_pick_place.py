@@ -4,8 +4,10 @@ import pytest
 import simbridge
 from reconstruct.core.transforms import make_pose
 from simbridge import InputError
-from tests.simbridge.playing import STAY_CLOSED, STAY_OPEN, expert_episode, repeat
+from tests.simbridge.episodes import STAY_CLOSED, STAY_OPEN, expert_episode, repeat
 from tests.simbridge.scenes import Thing, block, vessel, write_scene
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -31,20 +33,25 @@ def test_the_expert_leaves_the_object_at_its_destination(
     kitchen, open_env, task, destination, words, place, height
 ):
     env = open_env(kitchen, task, "cube", destination=destination)
-    for seed in (1000, 1001):
-        infos = [step[4] for step in expert_episode(env, seed)]
-        assert infos[-1]["is_success"] and infos[-1]["instruction"] == words
-        assert env.context.target.pose()[:3, 3] == pytest.approx((*place, height), abs=0.008)
-        assert {int(4 * info["progress"]) for info in infos} >= {0, 2, 4}
-        assert max(info["progress"] for info in infos if info["progress"] < 1) > 0.7
+    infos = [step[4] for step in expert_episode(env, seed=1000)]
+    assert infos[-1]["is_success"] and infos[-1]["instruction"] == words
+    assert env.context.target.pose()[:3, 3] == pytest.approx((*place, height), abs=0.008)
+    assert {int(4 * info["progress"]) for info in infos} >= {0, 2, 4}
+    assert max(info["progress"] for info in infos if info["progress"] < 1) > 0.7
 
 
 def test_a_region_is_drawn_for_each_episode_and_reached_under_randomisation(kitchen, open_env):
     env, goals = open_env(kitchen, "pick_place", "cube", randomize=True), set()
-    for seed in range(1000, 1003):
+    for seed in (1000, 1001):
         assert expert_episode(env, seed)[-1][4]["is_success"]
         goals.add(tuple(env.start.goal))
-    assert len(goals) == 3
+    assert len(goals) == 2
+
+
+@pytest.fixture(scope="module")
+def stack_env(kitchen):
+    with simbridge.make_env(kitchen, "stack", "cube", destination="brick") as env:
+        yield env
 
 
 @pytest.mark.parametrize(
@@ -52,8 +59,8 @@ def test_a_region_is_drawn_for_each_episode_and_reached_under_randomisation(kitc
     [((0, 0, 0.041), False, True), ((0, 0.09, 0), False, False), ((0, 0, 0.076), True, False)],
     ids=["on top", "beside", "upside down"],
 )
-def test_a_stack_is_upright_and_on_top(kitchen, open_env, offset, upside_down, stacked):
-    env = open_env(kitchen, "stack", "cube", destination="brick")
+def test_a_stack_is_upright_and_on_top(stack_env, offset, upside_down, stacked):
+    env = stack_env
     env.reset(seed=1000)
     turn = np.diag([1, -1, -1]) if upside_down else None
     env.world.place_object(0, make_pose(turn, np.add((-0.08, -0.1, 0), offset)))

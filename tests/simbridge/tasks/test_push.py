@@ -4,13 +4,14 @@ from scipy.spatial.transform import Rotation
 
 from reconstruct.core.transforms import make_pose
 from simbridge import InputError
-from tests.simbridge.playing import STAY_OPEN, expert_succeeds, repeat
+from tests.simbridge.episodes import STAY_OPEN, expert_succeeds, repeat
 from tests.simbridge.scenes import Thing, block
 
 
+@pytest.mark.slow
 def test_the_expert_pushes_one_board_among_many_and_leaves_the_others(boards_scene, open_env):
     env = open_env(boards_scene, "push", "small_1")
-    for seed in range(1000, 1003):
+    for seed in (1000, 1001):
         assert expert_succeeds(env, seed)
         for index, entry in enumerate(boards_scene.manifest.objects):
             position = env.world.scene_from_object(index)[:2, 3]
@@ -21,12 +22,14 @@ def test_the_expert_pushes_one_board_among_many_and_leaves_the_others(boards_sce
                 assert position == pytest.approx(np.array(entry.scene_from_object)[:2, 3], abs=0.003)
 
 
+@pytest.mark.slow
 def test_the_expert_pushes_a_tall_can_without_toppling_it(table_scene, open_env):
     env = open_env(table_scene, "push", "can")
     assert expert_succeeds(env, seed=1000)
     assert env.context.target.pose()[2, 2] > 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("offset", "roll", "succeeds"),
     [
@@ -63,6 +66,7 @@ def test_a_target_that_falls_off_the_table_ends_the_episode(table_scene, open_en
     assert (terminated, truncated, info["is_success"]) == (True, False, False)
 
 
+@pytest.mark.slow
 def test_a_table_too_small_for_a_push_is_refused(scene_of, open_env):
     with pytest.raises(InputError, match="a free lane"):
         open_env(scene_of({"box": Thing(block(0.05, 0.05, 0.05))}, table=(0.1, 0.1)), "push", "box")

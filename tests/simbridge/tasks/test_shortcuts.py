@@ -9,8 +9,10 @@ from simbridge.policies import ScriptedExpert
 from simbridge.sim.actions import compute_delta_scale
 from simbridge.tasks.handling import read_bottom_center
 from simbridge.tasks.picking import is_gripped, measure_lift_height
-from tests.simbridge.playing import STAY_CLOSED, STAY_OPEN, repeat
+from tests.simbridge.episodes import STAY_CLOSED, STAY_OPEN, repeat
 from tests.simbridge.scenes import Thing, block, vessel, write_scene
+
+pytestmark = pytest.mark.slow
 
 OPEN, CLOSED = -1.0, 1.0
 SIDE = 0.04

@@ -32,6 +32,7 @@ with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as view:
 """
 
 
+@pytest.mark.slow
 def test_off_loopback_the_page_and_its_websocket_need_the_token(bare_scene):
     enclosure = [
         "unshare",
@@ -53,6 +54,7 @@ def test_loopback_needs_no_token(host):
     assert not needs_token(host)
 
 
+@pytest.mark.slow
 def test_a_browser_with_the_token_gets_the_live_page(tab):
     server = viser.ViserServer("127.0.0.1", 0, verbose=False)
     try:
