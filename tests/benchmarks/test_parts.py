@@ -14,6 +14,7 @@ def test_every_listed_part_has_a_module():
     assert {part for parts in DATA_FOLDERS.values() for part in parts} <= PARTS.keys()
 
 
+@pytest.mark.slow
 def test_a_part_needs_only_its_own_folder_and_saves_its_table(real_data, tmp_path, capsys):
     (tmp_path / "results").mkdir()
     (tmp_path / "results" / "any.csv").symlink_to(real_data / "results" / "real2sim_eval.csv")
@@ -31,6 +32,7 @@ def test_a_part_whose_folder_is_missing_says_so(tmp_path, capsys):
     assert not json.loads((tmp_path / "out" / "clutter.json").read_text())["complete"]
 
 
+@pytest.mark.slow
 def test_a_lone_scan_keeps_its_name(tmp_path):
     write_scan(make_tabletop(), tmp_path / "scans" / "desk", 1, 32, 24)
     assert real_scans(tmp_path) == [tmp_path / "scans" / "desk"]

@@ -172,6 +172,7 @@ def test_the_driver_gives_its_version_and_gpus(query_stand_in):
     assert driver.gpus == (A100, Gpu(1, "GTX 1080", "01" * 16, (6, 1), 40_000_000_000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("init", "cause"),
     [("return 803", "SYSTEM_DRIVER_MISMATCH"), ("__builtin_trap()", "was killed"), ("return 100", None)],

@@ -84,6 +84,7 @@ def test_blocks_are_made_only_near_the_surface_even_when_the_table_overflows(dev
     assert KDTree(positions.reshape(-1, 3)).query(points, p=np.inf)[0].max() <= 0.00151
 
 
+@pytest.mark.slow
 def test_any_field_gives_a_closed_mesh_with_the_reference_vertices(device):
     field = torch.ones(24, 24, 24)
     field[1:-1, 1:-1, 1:-1] = torch.randn(22, 22, 22, generator=torch.Generator().manual_seed(0))

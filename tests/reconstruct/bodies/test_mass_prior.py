@@ -9,12 +9,14 @@ from reconstruct.bodies.rigid_bodies import make_rigid_body
 from reconstruct.core.transforms import make_pose, rotation_about_z
 
 
+@pytest.mark.slow
 def test_the_shipped_prior_is_the_fit_to_the_published_masses():
     refitted = fit_prior(read_specimens("fit"))
     assert refitted.weights == pytest.approx(HOUSEHOLD_PRIOR.weights, abs=0.005)
     assert refitted.range_factors == pytest.approx(HOUSEHOLD_PRIOR.range_factors, abs=0.02)
 
 
+@pytest.mark.slow
 def test_it_beats_a_uniform_density_on_held_out_objects(real_data):
     score = score_prior(read_specimens("held_out", real_data))
     assert score["within_two"] > max(0.6, score["baseline_within_two"])

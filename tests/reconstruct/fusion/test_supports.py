@@ -72,6 +72,7 @@ def edge_error(support, table):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("floor", [True, False])
 @pytest.mark.parametrize(
     ("table", "pieces"), [(ROUND, 1), (OVAL, 1), (L_SHAPE, 2)], ids=["round", "oval", "L"]
@@ -97,6 +98,7 @@ def test_the_hidden_edge_of_a_round_table_is_completed_from_one_frame():
     assert edge_error(support, ROUND) < 0.008
 
 
+@pytest.mark.slow
 def test_an_opening_is_cut_unless_an_object_stands_over_it_as_on_glass():
     middle = np.array([*placed(shapely.Point(0.125, 0)).coords[0], 0])
     support = fitted(SINK)

@@ -36,6 +36,7 @@ def list_gpus(tmp_path, monkeypatch, caplog):
     devices._find_obstacle.cache_clear()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_a_gpu_on_which_the_checks_fail_is_not_used(list_gpus, caplog):
     """The real checks run in their child process, where the listed GPU does not exist."""

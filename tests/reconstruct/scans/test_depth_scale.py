@@ -42,6 +42,7 @@ def with_noise(deviation):
     return lambda depth: depth + deviation * np.random.default_rng(0).standard_normal(depth.shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("distance", "steps", "measure", "evidence", "unit"),
     [
@@ -129,6 +130,7 @@ def test_poses_that_were_scaled_to_the_depth_do_not_vouch_for_its_unit(orbit_fol
         read_scan(as_nerfstudio(orbit_folder, 6.3))
 
 
+@pytest.mark.slow
 def test_where_depth_or_poses_may_be_wrong_the_refusal_offers_both(orbit_folder):
     for path in orbit_folder.glob("*.pose.txt"):
         np.savetxt(path, np.loadtxt(path)[:3] * (1, 1, 1, 2))

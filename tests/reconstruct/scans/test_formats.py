@@ -36,6 +36,7 @@ def test_unpadded_numbers_with_gaps_are_in_numeric_order(tmp_path):
     assert_holds(read_scan(writers.frame_files(tmp_path / "scan", [2, 9, 10], "frame-{}")), [2, 9, 10])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", [np.full((4, 4), -np.inf), np.full((4, 4), np.nan), np.zeros((4, 4)), [1]])
 def test_a_frame_with_a_lost_pose_is_skipped(tmp_path, lost):
     scan = read_scan(writers.frame_files(tmp_path / "scan", poses=lambda n: writers.pose(n) if n else lost))

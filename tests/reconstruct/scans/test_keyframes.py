@@ -32,6 +32,7 @@ def test_blur_is_the_width_of_edges_in_their_worst_direction(sigmas, contrast):
     )
 
 
+@pytest.mark.slow
 def test_a_short_scan_keeps_every_frame_but_not_its_blurred_photos(orbit_folder):
     smear(orbit_folder, [2, 17])
     choice = choice_in(orbit_folder)
@@ -49,6 +50,7 @@ def test_a_long_scan_keeps_sharp_frames_from_all_around_and_streams_the_rest(orb
     assert sorted(choice.training + choice.held_out + choice.streamed) == list(range(30))
 
 
+@pytest.mark.slow
 def test_frames_from_a_resting_camera_are_not_streamed(orbit_folder, monkeypatch):
     monkeypatch.setattr(keyframes, "MAX_COLOR_FRAMES", 4)
     scan = read_scan(orbit_folder)

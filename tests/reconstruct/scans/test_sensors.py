@@ -27,6 +27,7 @@ def test_depth_from_a_separate_camera_is_seen_from_the_colour_camera(tmp_path, w
     assert np.quantile(np.abs(FINE.depth(1, COLOR_FROM_DEPTH) - FINE.depth(1)), 0.95) > 0.015
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bend", [-0.2, 0.2])
 def test_a_lens_is_straightened(tmp_path, bend):
     frame = read_scan(bag_writers.ros(tmp_path / "scan", FINE, bend=bend))[1]
@@ -43,6 +44,7 @@ def test_intrinsics_may_change_from_frame_to_frame(tmp_path):
     assert [frame.depth_intrinsics[0, 0] for frame in read_scan(folder)] == [60] * 7 + [60.5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["record3d", "stray-scanner", "polycam"])
 def test_confidence_runs_from_nothing_to_one(tmp_path, format):
     confidence = read_scan(WRITERS[format](tmp_path / "scan"))[0].confidence
@@ -60,6 +62,7 @@ def test_pixels_that_fly_between_two_surfaces_are_removed():
     np.testing.assert_array_equal(clean_depth(depth, FINE.intrinsics()), depth * (np.arange(9) != 4))
 
 
+@pytest.mark.slow
 def test_plain_folders_take_their_intrinsics_from_a_flag(tmp_path):
     folder = writers.image_folders(tmp_path / "scan")
     (folder / "camera_info.yaml").rename(tmp_path / "elsewhere.yaml")

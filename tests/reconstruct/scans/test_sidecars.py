@@ -236,6 +236,7 @@ def test_an_archive_without_an_array_of_depth_is_refused_with_what_it_holds(tmp_
         read_scan(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_bop_scene_with_several_sensors_is_read_for_one(tmp_path):
     folder = writers.bop(tmp_path / "scan")
     for old, new in (

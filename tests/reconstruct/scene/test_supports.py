@@ -55,6 +55,7 @@ def star(seed):
     return support(rng.uniform(0.15, 0.5, (count, 1)) * np.column_stack([np.cos(angles), np.sin(angles)]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "table", [support(), support(L_SHAPE), support(L_SHAPE, [HOLE]), *map(star, [*range(20), 118, 176, 246])]
 )

@@ -70,6 +70,7 @@ def test_masks_that_show_the_bare_table_give_a_warning_and_no_object(masked, tmp
     assert any("belong to these frames" in warning.text for warning in found.warnings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("labels", "words"),
     [

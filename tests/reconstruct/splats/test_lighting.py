@@ -24,6 +24,7 @@ def estimated(to_lamp, share):
     return estimate_light(points, colors, [[], fit_shadow_casters(BOX.vertices)], np.array([np.eye(4)] * 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to_lamp", [(0.6, 0, 0.8), (-0.48, 0.64, 0.6)])
 def test_the_lamp_is_found_from_a_shadow(to_lamp):
     light = estimated(np.array(to_lamp), 0.5)
