@@ -207,7 +207,7 @@ def normalize_cloud(points: np.ndarray) -> np.ndarray:
 def align_by_icp(source: np.ndarray, target: np.ndarray) -> list[np.ndarray]:
     """Return the best similarity transforms from source to target, by colored ICP from many rotations.
 
-    Each cloud is (N, 6), with positions in its unit frame and then RGB colors.
+    Each cloud is (N, 6): XYZ, already transformed by `normalize_cloud`, then RGB.
     """
     clouds = [
         np.hstack([points[:, :3], COLOR_WEIGHT * (points[:, 3:] - np.median(points[:, 3:], axis=0))])

@@ -68,7 +68,7 @@ def estimate_with_ppi(
 
 
 def list_pairing_limits(tasks: Mapping[str, Mapping[str, tuple[Rate, Rate]]]) -> Iterator[str]:
-    """Yield warnings about sim and real trials that could not be paired, or only by episode number."""
+    """Yield warnings where sim and real trials are unpaired, or are paired by episode number alone."""
     names = defaultdict(list)
     for task, pairs in tasks.items():
         for policy, (sim, real) in pairs.items():

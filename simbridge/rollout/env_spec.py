@@ -43,7 +43,7 @@ class EnvSpec:
         )
 
     def describe(self) -> dict[str, Any]:
-        """Return the environment's identity as JSON data. The scene digest covers the scene's manifest."""
+        """Return the task settings and a hash of the scene's manifest as JSON data."""
         return {
             "scene_digest": sha256(self.config.manifest_json.encode()).hexdigest()[:16],
             "task": self.task,

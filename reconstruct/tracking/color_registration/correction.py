@@ -35,7 +35,7 @@ class Convention(NamedTuple):
         return camera.split_zoom() if self.color_intrinsics else (np.eye(3), camera)
 
     def stated_from_depth(self, camera: ColorCamera, motion: CameraMotion) -> np.ndarray:
-        """Return the depth camera's pose relative to the camera whose poses the scan stores."""
+        """Return the transform that turns a stored pose into the depth camera's: `pose @ result`."""
         offset = camera.color_from_depth if self.color_poses else np.eye(4)
         lag = camera.lag_frames if self.color_clock else 0.0
         return replace(camera, color_from_depth=offset, lag_frames=lag).extrinsics(motion)
@@ -106,7 +106,7 @@ def _choose_cheapest(conventions: Sequence[Convention], costs: np.ndarray) -> Co
 
 @dataclass(frozen=True)
 class Registration:
-    """The color camera's deviation from the depth camera, with the fields of `ColorRegistration`."""
+    """How the color camera differs from the depth camera in intrinsics, pose and timing."""
 
     focal_scale: float
     principal_shift_px: list[float]

@@ -143,7 +143,7 @@ class FramePair:
     points: np.ndarray  # (N, 3) source points on smooth surfaces that the target also sees
 
     def select_textured(self, camera: ColorCamera, level: int) -> np.ndarray:
-        """Return the points at which the source's photo has the steepest gradient."""
+        """Return the 3D points where brightness changes most sharply in the source frame's photo."""
         photo = self.source.levels[level]
         pixels = camera.project(self.points, photo.intrinsics, self.source.motion).pixels
         slopes = np.linalg.norm(edge_maps.sample_image(photo.shading, pixels)[:, 1:], axis=1)
