@@ -200,9 +200,7 @@ class Evaluator:
             waiting = [trial for trial in dict.fromkeys(trials) if trial not in finished]
             unverified = Counter(trial.policy for trial in waiting if self._journal.holds_unverified(trial))
         if finished:
-            logger.info(
-                "Going on from %d of %d episodes that were played before.", len(finished), len(trials)
-            )
+            logger.info("Resuming from %d of %d episodes that were already run.", len(finished), len(trials))
         for policy, count in unverified.items():
             logger.warning(
                 "%d stored episodes of %r are run again, because its weights or its task may have changed. "

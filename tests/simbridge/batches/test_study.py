@@ -66,7 +66,7 @@ def test_a_study_does_what_it_can_explains_the_rest_and_redoes_nothing(
 
     written = (out / "evaluation" / "episodes.csv").stat().st_ino
     second = run("run", "night.toml", "--episodes", "2", cwd=home)
-    assert "Going on from 8 of 8" in second.stderr
+    assert "Resuming from 8 of 8" in second.stderr
     assert (out / "evaluation" / "episodes.csv").stat().st_ino == written
 
 

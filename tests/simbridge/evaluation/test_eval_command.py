@@ -167,7 +167,7 @@ def test_a_killed_run_resumes_where_it_stopped(bare_scene, tmp_path):
         process.kill()
     (tmp_path / "stall").unlink()
     resumed = commands.run(*line, "--assume-unchanged", cwd=tmp_path)
-    assert "Going on from 4 of 8 episodes" in resumed.stderr
+    assert "Resuming from 4 of 8 episodes" in resumed.stderr
     assert len(calls.read_text()) == 3 + 2
     whole = evaluate(
         bare_scene,

@@ -36,7 +36,7 @@ def test_episodes_are_run_again_once_the_task_or_a_file_of_the_scene_has_changed
         with caplog.at_level(logging.INFO, "simbridge"):
             (row,) = evaluate(scene, task, "random", 1, journal=tmp_path / "kept").episode_rows()
         del sys.modules[task.stem]
-        return row["progress"], "Going on" in caplog.text
+        return row["progress"], "Resuming" in caplog.text
 
     task.write_text(TASK.format(0.5))
     assert [run(), run()] == [(0.5, False), (0.5, True)]
@@ -71,7 +71,7 @@ def run_policy(bare_scene, tmp_path, monkeypatch, caplog):
             policy, journal = f"{tmp_path}/weighted.py:act", tmp_path / "kept"
             results = evaluate(bare_scene, "reach", policy, episodes, horizon=0.2, journal=journal, **options)
         del sys.modules["weighted"]
-        return [episode.actions[0, 0] for episode in results.episodes], "Going on" in caplog.text
+        return [episode.actions[0, 0] for episode in results.episodes], "Resuming" in caplog.text
 
     return run
 
