@@ -60,7 +60,7 @@ def planted_faults(data: Path, out: Path) -> Rows:
         np.zeros(2, int),
     )
     with closing(Evaluator(config, journal=out / "planted.jsonl")) as evaluator:
-        (place,) = evaluator.settings
+        (place,) = evaluator.env_specs
         for case in range(CASES):
             source = GAP_SOURCES[case % len(GAP_SOURCES)]
             for fault in _sample_faults(source, np.random.default_rng([SEED, case])):

@@ -132,7 +132,7 @@ def write_demo_page(
     for path, episode in videos.items():
         poster = _read_last_frame(folder / EVALUATION_FOLDER / path)
         clips.append(RolloutVideo(f"{EVALUATION_FOLDER}/{path.as_posix()}", poster, episode))
-    (env_spec,) = results.settings.values()
+    (env_spec,) = results.env_specs.values()
     write_page(
         folder / PAGE_NAME,
         "demo.html",

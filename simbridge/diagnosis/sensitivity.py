@@ -105,7 +105,7 @@ class SensitivityAnalyzer:
     """Runs variations of the same episodes, on an evaluator that has one scene, task and policy."""
 
     def __init__(self, evaluator: Evaluator, episodes: int, seed: int) -> None:
-        [(self.scene_task, self.env_spec)] = evaluator.settings.items()
+        [(self.scene_task, self.env_spec)] = evaluator.env_specs.items()
         [(policy, runner)] = evaluator.runners.items()
         self._evaluator, self._shown = evaluator, find_visibilities(runner.interface.observations)
         self._trials = [

@@ -90,7 +90,7 @@ def evaluate(
         assume_unchanged=assume_unchanged,
     )
     with closing(Evaluator(config, isolate=isolate, journal=journal)) as evaluator:
-        grades = grade_scenes(evaluator.settings)  # Warn of a poor scene before the long run.
+        grades = grade_scenes(evaluator.env_specs)  # Warn of a poor scene before the long run.
         finished = evaluator.run(evaluator.list_trials())
         return Results(evaluator.unpin_env_specs(), finished, grades)
 
@@ -118,8 +118,8 @@ def evaluate_into(
     ):
         if not (trials := evaluator.list_trials()):
             raise InputError(f"No {'scene and task' if evaluator.runners else 'policy'} is left to evaluate.")
-        grades = grade_scenes(evaluator.settings)
-        results = Results(evaluator.settings, evaluator.run(trials), grades)
+        grades = grade_scenes(evaluator.env_specs)
+        results = Results(evaluator.env_specs, evaluator.run(trials), grades)
         evaluator.stop_workers()
         with report_if_slow("Comparing with the earlier results"):
             made_from: dict[str, Any] = {
@@ -135,7 +135,7 @@ def evaluate_into(
             write_outputs(results, output.draft, videos, real_starts)
             keep_filled_sheets(output)
             _commit(output, made_from)
-        return replace(results, settings=evaluator.unpin_env_specs()), is_shown
+        return replace(results, env_specs=evaluator.unpin_env_specs()), is_shown
 
 
 def _commit(output: AtomicOutput, made_from: dict[str, Any]) -> None:

@@ -121,7 +121,7 @@ class Evaluator:
 
     Attributes:
         runners: The policies that take part, by name.
-        settings: The environment of each scene and task that takes part.
+        env_specs: The environment of each scene and task that takes part.
         new_episode_count: How many episodes were run, and not taken from the journal.
     """
 
@@ -160,13 +160,13 @@ class Evaluator:
             self.runners = self._pool.runners
             with report_if_slow("Preparing scenes and tasks") as activity:
                 scene_tasks = activity.count(self._scene_tasks, len(self._scene_tasks))
-                self.settings = self._prepare_envs(scene_tasks, on_refusal)
-                self._envs = {key: self._pool.add_env(spec.config) for key, spec in self.settings.items()}
+                self.env_specs = self._prepare_envs(scene_tasks, on_refusal)
+                self._envs = {key: self._pool.add_env(spec.config) for key, spec in self.env_specs.items()}
             fingerprints = {name: runner.fingerprint for name, runner in self.runners.items()}
             path = None if journal is None else Path(journal).expanduser()
             with report_if_slow("Reading the episodes that were kept"):
                 self._journal = Journal(
-                    path, self.settings, fingerprints, config.timeout, config.assume_unchanged
+                    path, self.env_specs, fingerprints, config.timeout, config.assume_unchanged
                 )
             self._resources = stack.pop_all()
         self.new_episode_count = 0
@@ -182,14 +182,14 @@ class Evaluator:
             seeds = [derive_episode_seed(base_seed, n) for n in range(int(self._config.episodes))]
             return [
                 Trial(*scene_task, policy, number, seed)
-                for scene_task in self.settings
+                for scene_task in self.env_specs
                 for number, seed in enumerate(seeds)
                 for policy in self.runners
             ]
 
     def list_refused(self) -> list[str]:
         """Name the policies, and the tasks in scenes, that were refused."""
-        refused = [each.describe() for each in self._scene_tasks if each not in self.settings]
+        refused = [each.describe() for each in self._scene_tasks if each not in self.env_specs]
         return [name for name in self._config.policies if name not in self.runners] + refused
 
     def run(self, trials: Sequence[Trial]) -> list[Episode]:
@@ -227,10 +227,10 @@ class Evaluator:
 
     def unpin_env_specs(self) -> dict[SceneTask, EnvSpec]:
         """Return the environment specs with the user's scene folders in place of the temporary copies."""
-        folders = {key: self._snapshots[key.scene].original for key in self.settings}
+        folders = {key: self._snapshots[key.scene].original for key in self.env_specs}
         return {
             scene_task: replace(spec, config=replace(spec.config, folder=folders[scene_task]))
-            for scene_task, spec in self.settings.items()
+            for scene_task, spec in self.env_specs.items()
         }
 
     def _prepare_envs(

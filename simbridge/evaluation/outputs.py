@@ -30,13 +30,13 @@ def write_outputs(
         if comparisons := results.comparison_rows():
             write_csv(folder / "comparisons.csv", comparisons)
         _write_conditions(results, folder)
-    prefixes = _make_prefixes(list(results.settings))
+    prefixes = _make_prefixes(list(results.env_specs))
     (folder / "replays").mkdir(exist_ok=True)
     begun = [episode for episode in results.episodes if len(episode.actions) and episode.is_counted]
     replays = _assign_paths(begun, folder / "replays", ".json", prefixes)
     with report_if_slow("Writing replays") as activity:
         for path, episode in activity.count(replays.items(), len(replays)):
-            replay = _make_replay(episode, results.settings[episode.trial.scene_task])
+            replay = _make_replay(episode, results.env_specs[episode.trial.scene_task])
             path.write_text(replay.model_dump_json(), encoding="utf-8")
     filmed = _assign_paths(_choose_for_video(begun, videos), folder / "videos", ".webm", prefixes)
     if filmed:
@@ -71,7 +71,7 @@ def _make_prefixes(scene_tasks: Sequence[SceneTask]) -> dict[SceneTask, str]:
 
 def _write_conditions(results: Results, folder: Path) -> None:
     """Write each scene's domain randomization ranges, and the values that each episode sampled from them."""
-    ranges = {scene_task.scene: spec.ranges for scene_task, spec in results.settings.items()}
+    ranges = {scene_task.scene: spec.ranges for scene_task, spec in results.env_specs.items()}
     keys = list(dict.fromkeys(key for scene_ranges in ranges.values() for key in scene_ranges.get_varied()))
     if not keys:
         return
@@ -140,7 +140,7 @@ def _file_name(episode: Episode) -> str:
 
 def _write_videos(results: Results, filmed: Mapping[Path, Episode]) -> Iterator[Path]:
     for scene_task, paths in groupby(filmed, key=lambda path: filmed[path].trial.scene_task):
-        with closing(results.settings[scene_task].open()) as env:
+        with closing(results.env_specs[scene_task].open()) as env:
             for path in paths:
                 write_episode_video(env, filmed[path], path)
                 yield path

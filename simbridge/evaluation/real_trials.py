@@ -39,7 +39,7 @@ def write_sheet(results: Results, folder: Path, starts: int, names: dict[SceneTa
     (folder / SHEET_FOLDER_NAME).mkdir()
     policies = list(dict.fromkeys(episode.trial.policy for episode in results.episodes))
     rows, shown = [], []
-    for scene_task, spec in results.settings.items():
+    for scene_task, spec in results.env_specs.items():
         trials = [e.trial for e in results.episodes if e.trial.scene_task == scene_task]
         trials = [trial for trial in trials if trial.policy == policies[0]]
         with closing(spec.open()) as env:

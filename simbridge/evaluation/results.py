@@ -62,7 +62,7 @@ class Leaderboard:
 class Results:
     """The episodes of an evaluation. It prints as a leaderboard for each task."""
 
-    settings: Mapping[SceneTask, EnvSpec]
+    env_specs: Mapping[SceneTask, EnvSpec]
     episodes: Sequence[Episode]
     grades: Mapping[str, Grade] = field(default_factory=dict)  # By the scene's name.
 
@@ -122,7 +122,7 @@ class Results:
         return "\n\n".join(parts)
 
     def _make_leaderboard(self, task: str, episodes: Sequence[Episode]) -> Leaderboard:
-        specs = {key.scene: spec for key, spec in self.settings.items() if key.task == task}
+        specs = {key.scene: spec for key, spec in self.env_specs.items() if key.task == task}
         labels = [name if s.target is None else f"{s.target} in {name}" for name, s in specs.items()]
         version = next((spec.task_version for spec in specs.values()), None)
         by_policy = defaultdict(list)
@@ -151,7 +151,7 @@ class Results:
 
     def _make_episode_row(self, episode: Episode) -> dict[str, Any]:
         trial = episode.trial
-        spec = self.settings[trial.scene_task]
+        spec = self.env_specs[trial.scene_task]
         return {
             "policy": trial.policy,
             "task": trial.task,

@@ -183,10 +183,10 @@ class World:
     def place_object(self, index: int, scene_from_object: np.ndarray) -> None:
         self.client.set_pose(self.objects[index], scene_from_object @ self._object_from_principal[index])
 
-    def put_objects_to_sleep(self, but: int | None) -> None:
-        """Put the objects to sleep, except the one with index `but`. One that is moving wakes at once."""
+    def put_objects_to_sleep(self, excluded: int | None) -> None:
+        """Put the objects to sleep, except the one with index `excluded`. A moving one wakes at once."""
         for index, body in enumerate(self.objects):
-            if index != but and self.manifest.objects[index].kind == "rigid":
+            if index != excluded and self.manifest.objects[index].kind == "rigid":
                 self.client.put_to_sleep(body)
         for body in self.distractors.values():
             self.client.allow_sleep(body)

@@ -130,7 +130,7 @@ def start_episode(
     if not given:  # A given state is kept exactly, and its objects stay awake so that they can fall.
         for _ in range(world.control.count_steps(SETTLE_TIME_S)):
             world.advance(world.robot.make_targets(start.joints, world.robot.model.gripper.max_opening))
-        world.put_objects_to_sleep(but=target_index)
+        world.put_objects_to_sleep(excluded=target_index)
     world.start_motors()
     return episode
 

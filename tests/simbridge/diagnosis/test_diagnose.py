@@ -31,7 +31,7 @@ def lifting(scenes, tmp_path_factory):
             kept.update((each.trial, each) for each in evaluator.run([t for t in trials if t not in kept]))
             return [kept[trial] for trial in trials]
 
-        yield SimpleNamespace(settings=evaluator.settings, runners=evaluator.runners, run=run)
+        yield SimpleNamespace(env_specs=evaluator.env_specs, runners=evaluator.runners, run=run)
 
 
 def real_rows(evaluator, conditions, count=8):
@@ -101,7 +101,7 @@ def inject_error(evaluator, breaks, error):
         whole = iter(evaluator.run([trial for trial in trials if not breaks(trial)]))
         return [make_aborted_episode(trial, error) if breaks(trial) else next(whole) for trial in trials]
 
-    return SimpleNamespace(settings=evaluator.settings, runners=evaluator.runners, run=run)
+    return SimpleNamespace(env_specs=evaluator.env_specs, runners=evaluator.runners, run=run)
 
 
 def test_no_source_is_named_where_its_samples_could_not_be_run(lifting, tmp_path):

@@ -185,7 +185,7 @@ def test_a_sleeping_object_is_pushed_as_far_as_one_that_is_awake(table_scene, op
         observation, _ = env.reset(seed=0)
         expert = env.expert()
         if asleep:
-            env.world.put_objects_to_sleep(but=None)
+            env.world.put_objects_to_sleep(excluded=None)
         for _ in range(90):
             observation, *_, info = env.step(expert(observation))
         ends.append(env.world.scene_from_object(0)[:3, 3])
