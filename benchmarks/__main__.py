@@ -34,7 +34,7 @@ GROUPS = {
         "supports": "supports",
     },
     "learning": dict.fromkeys(["experts", "small_arm", "cloning", "reinforcement", "transfer"], "learning"),
-    "ranking": dict.fromkeys(["coverage", "rate_coverage"], "studies"),
+    "ranking": dict.fromkeys(["coverage", "rate_coverage"], "correlation_intervals"),
     "gap": {
         "real_logs": "identification",
         "exploration": "hidden_motors",

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.product import simbridge
+from benchmarks.product import run_simbridge
 from benchmarks.tabletop_accuracy import INTRINSICS, SEEDS, SIZE, build_crowded_scene, make_test_poses
 from benchmarks.timing import Rows
 from reconstruct.core.pinhole import make_pixel_rays
@@ -25,7 +25,9 @@ from simbridge.scene import load_scene
 def robot_base(data: Path, out: Path) -> Rows:
     """Compare `calibrate robot` with the data's reference pose. The masks are used only for the IoU."""
     views, urdf = data / "robot_views" / "xarm7", data / "robots" / "xarm7" / "xarm7.urdf"
-    run = simbridge("calibrate", "robot", views, "--robot", urdf, "--joints", views / "joints.csv", "--json")
+    run = run_simbridge(
+        "calibrate", "robot", views, "--robot", urdf, "--joints", views / "joints.csv", "--json"
+    )
     figures, reference = json.loads(run.stdout), np.loadtxt(views / "reference_base_from_camera.txt")
     estimate, tree = np.array(figures["base_from_camera"]), read_robot_description(str(urdf)).tree
     postures, intrinsics = (
@@ -80,8 +82,10 @@ def cameras(data: Path, out: Path) -> Rows:
         noisy = seen[number] + random.normal(0, 1.2, seen[number].shape)
         Image.fromarray(noisy.round().clip(0, 255).astype(np.uint8)).save(frame)
         shutil.copytree(scene, copy, dirs_exist_ok=True)
-        simbridge("calibrate", "camera", copy, frame, "--intrinsics", ",".join(map(str, INTRINSICS.ravel())))
-        simbridge("calibrate", "color", copy, frame)
+        run_simbridge(
+            "calibrate", "camera", copy, frame, "--intrinsics", ",".join(map(str, INTRINSICS.ravel()))
+        )
+        run_simbridge("calibrate", "color", copy, frame)
         camera, others = read_manifest(copy).cameras[0], np.arange(len(poses)) != number
         assert camera.color_map is not None
         errors, mapped = [], apply_color_map(renders, camera.color_map)

@@ -5,7 +5,7 @@ from pathlib import Path
 from reconstruct.scans.formats import find_scans
 
 
-def real_scans(data: Path) -> list[Path]:
+def list_real_scans(data: Path) -> list[Path]:
     """Return the scans in `data/scans` in the order of their names, even if there is only one."""
     folder = data / "scans"
     scans = find_scans(folder)

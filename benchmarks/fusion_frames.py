@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.data_folder import real_scans
+from benchmarks.data_folder import list_real_scans
 from cuda_kernels.tsdf import COLOR_CONFIDENCE, CONFIDENCE, DepthView, TsdfVolume
 from reconstruct.scans.formats import read_scan
 
@@ -19,7 +19,7 @@ DEPTH_UNITS_PER_M = 1000.0
 
 def read_fusion_views(data: Path, max_frames: int) -> Iterator[tuple[str, list[DepthView]]]:
     """Yield the first posed color frames of each scan, with depth in whole millimeters and equal weights."""
-    for path in real_scans(data):
+    for path in list_real_scans(data):
         scan, views = read_scan(path), []
         for frame in (scan[index] for index in scan.color_frames[:max_frames]):
             if frame.world_from_camera is not None:

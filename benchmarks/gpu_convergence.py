@@ -11,7 +11,7 @@ import torch
 from scipy.spatial import KDTree
 from scipy.special import logit
 
-from benchmarks.data_folder import real_scans
+from benchmarks.data_folder import list_real_scans
 from benchmarks.gsplat_model import PARAMETER_NAMES, GsplatModel
 from benchmarks.splat_scenes import SeededScan, compute_psnr, seed_scan
 from benchmarks.timing import Rows, read_clock
@@ -38,7 +38,7 @@ class Checkpoint:
 
 def gpu_convergence(data: Path, out: Path) -> Rows:
     yield ["Scan", "To the seeds", "The peer's level", "Peer", "Ours", "Ratio", "Our whole run"]
-    for path in real_scans(data):
+    for path in list_real_scans(data):
         scan = seed_scan(path, torch.device("cuda"))
         measure_psnr = _make_psnr_metric(scan)
         for run in (

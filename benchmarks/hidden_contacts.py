@@ -32,12 +32,12 @@ def contact_exploration(data: Path, out: Path) -> Rows:
     scene, manifest = read_complete_manifest(build_table_scene(out, 0))
     errors = []
     for seed in SEEDS:
-        errors.append(contact_errors_after_each(scene, manifest, _find_box(manifest), seed))
+        errors.append(compare_contact_plans(scene, manifest, _find_box(manifest), seed))
         yield [str(seed), *(f"{error:.3f}" for error in errors[-1])]
     yield ["Mean", *(f"{error:.3f}" for error in np.mean(errors, axis=0))]
 
 
-def contact_errors_after_each(
+def compare_contact_plans(
     scene: Path, manifest: Manifest, entry: SceneObject, seed: int, runs: int = RUNS
 ) -> list[float]:
     """Return the normalized RMS error of friction and restitution after a proposed and a random plan.

@@ -26,7 +26,7 @@ from simbridge.sysid.actuator_model import (
 )
 from simbridge.sysid.logs import JointLog
 
-SEEDS, DURATION_S, RATE, SPEED_FRACTION = range(10), 12.0, 50.0, 0.4
+SEEDS, DURATION_S, RATE_HZ, SPEED_FRACTION = range(10), 12.0, 50.0, 0.4
 ENCODER_NOISE_RAD = 0.001
 
 
@@ -36,12 +36,12 @@ def exploration(data: Path, out: Path) -> Rows:
     scene = build_table_scene(out, 0)
     errors = []
     for seed in SEEDS:
-        errors.append(errors_after_each(scene, read_manifest(scene), seed))
+        errors.append(compare_excitations(scene, read_manifest(scene), seed))
         yield [str(seed), *(f"{error:.3f}" for error in errors[-1])]
     yield ["Mean", *(f"{error:.3f}" for error in np.mean(errors, axis=0))]
 
 
-def errors_after_each(scene: Path, manifest: Manifest, seed: int) -> list[float]:
+def compare_excitations(scene: Path, manifest: Manifest, seed: int) -> list[float]:
     """Return the normalized RMS error of the fitted parameters after a proposed and a random motion."""
     rng = np.random.default_rng([seed, 1])
     with closing(RobotTestbed(scene, manifest)) as testbed, closing(World(scene, manifest)) as world:
@@ -51,12 +51,12 @@ def errors_after_each(scene: Path, manifest: Manifest, seed: int) -> list[float]
         )
         hidden, scales, is_scored = sample_hidden_motors(testbed, joint_box, rng)
         motions = (
-            design_excitation(scene, manifest, DURATION_S, RATE, SPEED_FRACTION, seed).commands,
-            segments_to_commands(sample_segments(rng, 1, DURATION_S, len(names)), joint_box, RATE)[:, 0],
+            design_excitation(scene, manifest, DURATION_S, RATE_HZ, SPEED_FRACTION, seed).commands,
+            segments_to_commands(sample_segments(rng, 1, DURATION_S, len(names)), joint_box, RATE_HZ)[:, 0],
         )
         errors = []
         for commands in motions:
-            fit = fit_motors(testbed, [logged(scene, manifest, names, hidden, commands, rng)])
+            fit = fit_motors(testbed, [simulate_joint_log(scene, manifest, names, hidden, commands, rng)])
             estimates = [
                 [fit.delay.value, *(each.value for each in fit.joints[name].values())] for name in names
             ]
@@ -82,7 +82,7 @@ def sample_hidden_motors(
     return hidden, scales, is_scored
 
 
-def logged(
+def simulate_joint_log(
     scene: Path,
     manifest: Manifest,
     joints: list[str],
@@ -103,5 +103,5 @@ def logged(
     )
     all_joints = np.ones(len(joints), bool)
     with closing(RobotTestbed(scene, real)) as testbed:
-        angles = testbed.replay(JointLog(RATE, commands, commands, all_joints))
-    return JointLog(RATE, commands, angles + rng.normal(0, noise, angles.shape), all_joints)
+        angles = testbed.replay(JointLog(RATE_HZ, commands, commands, all_joints))
+    return JointLog(RATE_HZ, commands, angles + rng.normal(0, noise, angles.shape), all_joints)

@@ -9,7 +9,7 @@ import numpy as np
 import trimesh
 
 from benchmarks.learning import build_table_scene, write_so101_description
-from benchmarks.product import simbridge
+from benchmarks.product import run_simbridge
 from benchmarks.timing import Rows
 from reconstruct.scene.reader import read_manifest
 
@@ -24,7 +24,7 @@ def real_logs(data: Path, out: Path) -> Rows:
     arguments: list[object] = []
     for log in logs:
         arguments += ["--hold-out", log] if log.name.partition(".")[0] in HELD_OUT_LOGS else [log]
-    run = simbridge("calibrate", "actuators", scene, *arguments, "--json")
+    run = run_simbridge("calibrate", "actuators", scene, *arguments, "--json")
     (out / "actuators.json").write_text(run.stdout)
     errors = json.loads(run.stdout)["held_out_error_rad"].values()
     yield ["SO-101", "Joints, RMS", *(f"{error:.4f} rad" for error in errors), f"{run.seconds:.0f} s"]
@@ -35,7 +35,7 @@ def real_logs(data: Path, out: Path) -> Rows:
         own = [line for line in lines if (int(line.partition(",")[0]) >= FIRST_HELD_OUT_TOSS) == held]
         (out / f"tosses-{name}.csv").write_text("\n".join([header, *own]))
     files = out / "tosses-fitted.csv", "--hold-out", out / "tosses-held.csv"
-    run = simbridge("calibrate", "contact", scene, *files, "--json")
+    run = run_simbridge("calibrate", "contact", scene, *files, "--json")
     misses = json.loads(run.stdout)["held_out_miss_m"].values()
     yield [
         "Cube",
@@ -54,7 +54,7 @@ def _make_arm_and_cube_scene(data: Path, out: Path) -> Path:
     edits = "".join(f"[objects.{entry.name}]\ndrop = true\n" for entry in read_manifest(scene).objects)
     edits += f'[[add]]\nname = "cube"\nmesh = "tossed.obj"\nposition = [0, 0]\nmass = {CUBE_KG}\n'
     (folder / "tossed.toml").write_text(edits + write_so101_description(data, folder))
-    simbridge("edit", scene, folder / "tossed.toml")
+    run_simbridge("edit", scene, folder / "tossed.toml")
     stored = json.loads((scene / "scene.json").read_text())
     stored["objects"][0]["inertia"] = {"value": (CUBE_KG_M2 * np.eye(3)).tolist(), "source": "measured"}
     (scene / "scene.json").write_text(json.dumps(stored))

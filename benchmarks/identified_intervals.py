@@ -14,7 +14,7 @@ from benchmarks.hidden_contacts import (
     list_candidate_experiments,
     simulate_and_fit_contact,
 )
-from benchmarks.hidden_motors import RATE, SPEED_FRACTION, logged, sample_hidden_motors
+from benchmarks.hidden_motors import RATE_HZ, SPEED_FRACTION, sample_hidden_motors, simulate_joint_log
 from benchmarks.learning import build_table_scene
 from benchmarks.timing import Rows
 from reconstruct.scene.manifest import Manifest
@@ -50,17 +50,17 @@ def run_motor_study(scene: Path, manifest: Manifest, seed: int, drift: float) ->
             testbed.kinematics.names,
         )
         hidden, _, is_scored = sample_hidden_motors(testbed, joint_box, rng)
-        ticks = RATE * count_substeps(RATE)  # The simulated robot's delay is a whole number of these.
+        ticks = RATE_HZ * count_substeps(RATE_HZ)  # The simulated robot's delay is a whole number of these.
         hidden[:, DELAY_INDEX], is_scored[1:, DELAY_INDEX] = (
             round(hidden[0, DELAY_INDEX] * ticks) / ticks,
             False,
         )
-        commands = segments_to_commands(sample_segments(rng, 1, STUDY_SECONDS, len(names)), joint_box, RATE)[
-            :, 0
-        ]
+        commands = segments_to_commands(
+            sample_segments(rng, 1, STUDY_SECONDS, len(names)), joint_box, RATE_HZ
+        )[:, 0]
         log, decay = (
-            logged(scene, manifest, names, hidden, commands, rng),
-            np.exp(-1 / (RATE * DRIFT_CORRELATION_S)),
+            simulate_joint_log(scene, manifest, names, hidden, commands, rng),
+            np.exp(-1 / (RATE_HZ * DRIFT_CORRELATION_S)),
         )
         slow = lfilter([np.sqrt(1 - decay**2)], [1, -decay], rng.normal(0, drift, commands.shape), axis=0)
         fit = fit_motors(testbed, [replace(log, angles=log.angles + slow)])

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.data_folder import real_scans
+from benchmarks.data_folder import list_real_scans
 from benchmarks.timing import Rows
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def installs(data: Path, out: Path) -> Rows:
     """Install from a wheel made from the sdist, and from a git URL, over this environment's PyTorch build."""
-    scan = real_scans(data)[0].absolute()
+    scan = list_real_scans(data)[0].absolute()
     yield ["From", "Install", "`doctor`", "`demo`", f"`build` of `{scan.name}`, as a draft"]
     with TemporaryDirectory() as folder:
         _time_command(Path(folder), "git", "clone", ROOT, "clone")

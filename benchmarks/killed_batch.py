@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.data_folder import real_scans
+from benchmarks.data_folder import list_real_scans
 from benchmarks.timing import Rows
 from reconstruct.runtime.atomic_output import list_output_files
 from reconstruct.runtime.hashing import hash_file
@@ -73,7 +73,7 @@ def killed_batch(data: Path, out: Path) -> Rows:
 
 def _prepare_scans(data: Path, folder: Path) -> Path:
     """Collect three real scans, a generated scan, and a copy of it with truncated depth images."""
-    for scan in real_scans(data)[:REAL_SCANS]:
+    for scan in list_real_scans(data)[:REAL_SCANS]:
         shutil.copytree(scan, folder / scan.name)
     write_scan(make_tabletop(SEED), folder / "generated", 24, 320, 240)
     for path in shutil.copytree(folder / "generated", folder / "broken").glob("*.depth.png"):

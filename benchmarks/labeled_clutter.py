@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from scipy.optimize import linear_sum_assignment
 
-from benchmarks.product import RefusalError, simbridge
+from benchmarks.product import RefusalError, run_simbridge
 from benchmarks.records import update_record
 from benchmarks.timing import Rows
 from reconstruct.scans.formats import read_scan
@@ -42,7 +42,7 @@ def clutter(data: Path, out: Path) -> Rows:
         labels = np.array(Image.open(path))
         scan, scene = path.with_name(name), out / "clutter" / name
         try:
-            simbridge("build", scan, "-o", scene)
+            run_simbridge("build", scan, "-o", scene)
         except RefusalError as refusal:
             ids, note = np.zeros_like(labels), f"Refused: {refusal}"
         else:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import trimesh
 
-from benchmarks.product import simbridge
+from benchmarks.product import run_simbridge
 from benchmarks.timing import Rows
 from simbridge.demo.tabletop import make_tabletop, write_scan
 from simbridge.tasks.catalog import TASKS
@@ -61,7 +61,7 @@ def small_arm(data: Path, out: Path) -> Rows:
         added = '[[add]]\nname = "cube"\nmesh = "cube.obj"\nposition = [0, 0]\n'
         added += write_so101_description(data, folder)
         (folder / "cube.toml").write_text(dropped + added)
-        simbridge("edit", shutil.copytree(build_table_scene(out, 0), scene), folder / "cube.toml")
+        run_simbridge("edit", shutil.copytree(build_table_scene(out, 0), scene), folder / "cube.toml")
     yield [
         "SO-101",
         _count_successes(out, "expert-so101", scene, "expert", TEST_EPISODES // 2, "--task", "lift"),
@@ -152,7 +152,7 @@ def build_table_scene(out: Path, seed: int) -> Path:
     scan, scene = out / "generated" / f"table-{seed}", out / f"table-{seed}"
     if not scene.exists():
         write_scan(make_tabletop(seed), scan, FRAMES, *SIZE)
-        simbridge("build", scan, "-o", scene, "--quality", "draft")
+        run_simbridge("build", scan, "-o", scene, "--quality", "draft")
     return scene
 
 
@@ -189,7 +189,7 @@ def run_once(out: Path, name: str, *arguments: object) -> float:
     timing = out / f"{name}.seconds"
     if not timing.exists():
         shutil.rmtree(out / name, ignore_errors=True)  # A run that was resumed would be timed too short.
-        timing.write_text(str(simbridge(*arguments, "-o", out / name).seconds))
+        timing.write_text(str(run_simbridge(*arguments, "-o", out / name).seconds))
     return float(timing.read_text())
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.learning import LIFT_BOX_OPTIONS, build_table_scene, train_plain_policy
-from benchmarks.product import simbridge
+from benchmarks.product import run_simbridge
 from benchmarks.timing import Rows
 from simbridge.evaluation.evaluator import EvaluationConfig, Evaluator
 from simbridge.randomization.parameters import GAP_SOURCES
@@ -100,5 +100,5 @@ def _diagnose_source(out: Path, scene: Path, policy: Path, episodes: list[Episod
     ]
     write_csv(out / "planted.csv", rows)
     options = "--policy", policy, "--horizon", HORIZON_S, "--real", out / "planted.csv"
-    simbridge("diagnose", scene, *LIFT_BOX_OPTIONS, *options, "-o", out / "diagnosis")
+    run_simbridge("diagnose", scene, *LIFT_BOX_OPTIONS, *options, "-o", out / "diagnosis")
     return str(json.loads((out / "diagnosis" / "diagnosis.json").read_text())["verdict"]["source"])

@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from benchmarks.data_folder import real_scans
+from benchmarks.data_folder import list_real_scans
 from benchmarks.records import read_record, update_record
 from benchmarks.timing import Rows
 from reconstruct.scene.manifest import SceneObject
@@ -36,7 +36,7 @@ class RefusalError(subprocess.CalledProcessError):
         return " ".join(self.stderr.rpartition("error: ")[2].split())
 
 
-def simbridge(*arguments: object) -> CommandRun:
+def run_simbridge(*arguments: object) -> CommandRun:
     """Run a command and measure it. Its progress is passed on, and a refusal raises `RefusalError`."""
     command = [sys.executable, "-m", "simbridge", *map(str, arguments)]
     started, messages = time.perf_counter(), []
@@ -66,7 +66,7 @@ def build_real_scene(scan: Path, out: Path, force: bool = False) -> Path:
     """Build a scan with default options and return the scene. An existing scene is reused unless forced."""
     scene = out / scan.name
     if force or not scene.exists():
-        run = simbridge("build", scan, "-o", scene, "--force")
+        run = run_simbridge("build", scan, "-o", scene, "--force")
         update_record(_get_cost_path(scan, out), seconds=run.seconds, gigabytes=run.gigabytes)
     return scene
 
@@ -78,7 +78,7 @@ def read_build_cost(scan: Path, out: Path) -> dict[str, Any]:
 
 def builds(data: Path, out: Path) -> Rows:
     yield ["Scan", "Time", "Peak memory", "Splats", "Objects", "The largest"]
-    for scan in real_scans(data):
+    for scan in list_real_scans(data):
         scene = read_manifest(build_real_scene(scan, out, force=True))
         cost = read_build_cost(scan, out)
         costs = [f"{cost['seconds']:.0f} s", f"{cost['gigabytes']:.1f} GB", f"{scene.quality.splat_count:,}"]
@@ -88,8 +88,8 @@ def builds(data: Path, out: Path) -> Rows:
 
 def held_out(data: Path, out: Path) -> Rows:
     yield ["Scan", "Held-out frames", "PSNR", "Aligned PSNR", "Median depth error"]
-    for scan in real_scans(data):
-        simbridge("build", scan, "-o", out / "held-out" / scan.name, "--hold-out", "--force")
+    for scan in list_real_scans(data):
+        run_simbridge("build", scan, "-o", out / "held-out" / scan.name, "--hold-out", "--force")
         quality = read_manifest(out / "held-out" / scan.name).quality
         if quality.psnr_db is not None and quality.median_depth_error_m is not None:
             figures = [
@@ -102,26 +102,26 @@ def held_out(data: Path, out: Path) -> Rows:
 
 def push(data: Path, out: Path) -> Rows:
     """Push each object in the scene of the first scan."""
-    yield from _tabulate_successes(build_real_scene(real_scans(data)[0], out), "push", out / "push")
+    yield from _tabulate_successes(build_real_scene(list_real_scans(data)[0], out), "push", out / "push")
 
 
 def demo(data: Path, out: Path) -> Rows:
     yield ["Command", "Time", "Peak memory"]
-    run = simbridge("demo", "-o", out / "demo")
+    run = run_simbridge("demo", "-o", out / "demo")
     yield ["demo", f"{run.seconds:.0f} s", f"{run.gigabytes:.1f} GB"]
 
 
 def lift(data: Path, out: Path) -> Rows:
     """Lift each object in the demo's scene, reusing the scene of the `demo` part if it exists."""
     if not (out / "demo").exists():
-        simbridge("demo", "-o", out / "demo")
+        run_simbridge("demo", "-o", out / "demo")
     yield from _tabulate_successes(out / "demo" / "scene", "lift", out / "lift")
 
 
 def correlation(data: Path, out: Path) -> Rows:
     yield ["Table", "Over", "Pearson r", "MMRV"]
     for table in sorted((data / "results").glob("*.csv")):
-        study = json.loads(simbridge("correlate", table, "--json").stdout)
+        study = json.loads(run_simbridge("correlate", table, "--json").stdout)
         groups = study["tasks"] | {"mean over tasks": study["mean_over_tasks"], "pooled": study["pooled"]}
         for name, group in groups.items():
             figures = ("none" if group[key] is None else f"{group[key]:.3f}" for key in ("pearson", "mmrv"))
@@ -131,7 +131,7 @@ def correlation(data: Path, out: Path) -> Rows:
 def count_successes(scene: Path, task: str, target: str, policies: list[str], out: Path) -> list[str]:
     """Evaluate each policy for `EPISODES` episodes, and return its successes as text such as "48/50"."""
     options = ["--task", task, "--target", target, "--episodes", EPISODES, "--workers", 2]
-    simbridge("eval", scene, *options, *(f"--policy={policy}" for policy in policies), "-o", out)
+    run_simbridge("eval", scene, *options, *(f"--policy={policy}" for policy in policies), "-o", out)
     rows = csv.DictReader((out / "results.csv").read_text().splitlines())
     scores = {row["policy"]: f"{row['successes']}/{row['trials']}" for row in rows}
     return [scores[policy] for policy in policies]

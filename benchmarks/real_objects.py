@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.data_folder import real_scans
+from benchmarks.data_folder import list_real_scans
 from benchmarks.product import (
     RefusalError,
     build_real_scene,
@@ -34,7 +34,7 @@ def real_objects(data: Path, out: Path) -> Rows:
     ]
     yield header
     scans = {}
-    for scan in real_scans(data):
+    for scan in list_real_scans(data):
         try:
             scene = build_real_scene(scan, out)
         except RefusalError as refusal:
@@ -69,7 +69,7 @@ def real_objects(data: Path, out: Path) -> Rows:
 def real_lifts(data: Path, out: Path) -> Rows:
     """Ask the expert to lift every object of every real scene. An object without a grasp is refused."""
     yield ["Scan", "Target", "Size", "Mass", "Lifted by the expert"]
-    for scan in real_scans(data):
+    for scan in list_real_scans(data):
         try:
             scene = build_real_scene(scan, out)
         except RefusalError as refusal:

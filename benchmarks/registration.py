@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.product import simbridge
+from benchmarks.product import run_simbridge
 from benchmarks.sensor_scans import Sensor, Shot, write_shots
 from benchmarks.timing import Rows
 from reconstruct.core.transforms import make_pose
@@ -71,7 +71,7 @@ def _compare_generated(out: Path) -> Iterator[list[str]]:
 
 
 def _build(scan: Path, scene: Path, *flags: str) -> Quality:
-    simbridge("build", scan, "-o", scene, "--force", *flags)
+    run_simbridge("build", scan, "-o", scene, "--force", *flags)
     return read_manifest(scene).quality
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from benchmarks.data_folder import real_scans
+from benchmarks.data_folder import list_real_scans
 from benchmarks.open3d_tracking import track_with_open3d
-from benchmarks.product import simbridge
+from benchmarks.product import run_simbridge
 from benchmarks.timing import Rows
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import make_pose, transform_points
@@ -72,7 +72,7 @@ def disturbed(data: Path, out: Path) -> Rows:
         scenes = [out / "held-out" / scan.name for scan in (path, copy)]
         for scan, scene in zip((path, copy), scenes, strict=True):
             if not scene.exists():
-                simbridge("build", scan, "-o", scene, "--hold-out")
+                run_simbridge("build", scan, "-o", scene, "--hold-out")
         yield [path.name, *(f"{read_manifest(scene).quality.aligned_psnr_db:.1f} dB" for scene in scenes)]
 
 
@@ -84,8 +84,8 @@ def long_scans(data: Path, out: Path) -> Rows:
     for file in (*long.glob("frame-?????0.*"), long / "camera-intrinsics.txt"):
         shutil.copyfile(file, short / file.name)
     for flags, scan in product(((), ("--poses", "track")), (short, long)):
-        inspection = simbridge("inspect", scan, *flags)
-        run = simbridge(
+        inspection = run_simbridge("inspect", scan, *flags)
+        run = run_simbridge(
             "build", scan, "-o", out / "long" / scan.name, "--quality", "draft", "--force", *flags
         )
         scene = read_manifest(out / "long" / scan.name)
@@ -102,7 +102,7 @@ def long_scans(data: Path, out: Path) -> Rows:
 
 def _list_posed_scans(data: Path) -> list[Path]:
     """Return the real scans that have a pose file for each frame."""
-    return [scan for scan in real_scans(data) if any(scan.rglob("*.pose.txt"))]
+    return [scan for scan in list_real_scans(data) if any(scan.rglob("*.pose.txt"))]
 
 
 def _format_trajectory_error(poses: np.ndarray, true_poses: np.ndarray) -> str:

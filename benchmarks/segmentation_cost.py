@@ -4,7 +4,7 @@ import resource
 import time
 from pathlib import Path
 
-from benchmarks.data_folder import real_scans
+from benchmarks.data_folder import list_real_scans
 from benchmarks.geometry_stages import reconstruct_bodies, start_worker
 from benchmarks.product import get_peak_gigabytes
 from benchmarks.timing import Rows
@@ -18,7 +18,7 @@ def segmentation_cost(data: Path, out: Path) -> Rows:
     """
     header = ["Scan", "Segmenter", "Time", "Without it", "Added", "Peak memory", "Without it", "Added"]
     yield header
-    for scan in real_scans(data):
+    for scan in list_real_scans(data):
         try:
             segmenter, seconds, gigabytes = _measure_in_worker(scan, geometry_only=False)
             _, base_seconds, base_gigabytes = _measure_in_worker(scan, geometry_only=True)

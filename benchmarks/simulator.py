@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 from benchmarks.camera_policy import RandomCameraPolicy
-from benchmarks.data_folder import real_scans
-from benchmarks.product import build_real_scene, simbridge
+from benchmarks.data_folder import list_real_scans
+from benchmarks.product import build_real_scene, run_simbridge
 from benchmarks.scene_mesh import write_meshes
 from benchmarks.timing import (
     COMPARISON_COLUMNS,
@@ -55,14 +55,14 @@ RgbdImage = tuple[np.ndarray, np.ndarray]  # Color, and depth in meters.
 
 def view(data: Path, out: Path) -> Rows:
     yield ["Scene", "Splats", *COMPARISON_COLUMNS]
-    for scan in real_scans(data):
+    for scan in list_real_scans(data):
         with _open_scene_with_meshes(build_real_scene(scan, out)) as (scene, meshes):
             yield [scan.name, f"{len(scene.splats.gaussians):,}", *_time_views(scene, meshes)]
 
 
 def step(data: Path, out: Path) -> Rows:
     yield ["Scene", "Task", *COMPARISON_COLUMNS]
-    for scan in real_scans(data):
+    for scan in list_real_scans(data):
         with _open_scene_with_meshes(build_real_scene(scan, out)) as (scene, meshes):
             if not scene.manifest.objects:
                 continue
@@ -79,7 +79,7 @@ def episodes(data: Path, out: Path) -> Rows:
     yield ["Workers", "Episodes an hour", "The peer's", *COMPARISON_COLUMNS]
     counts = sorted({1, torch.get_num_threads()})
     with (
-        _open_scene_with_meshes(build_real_scene(real_scans(data)[0], out)) as (scene, meshes),
+        _open_scene_with_meshes(build_real_scene(list_real_scans(data)[0], out)) as (scene, meshes),
         closing(
             make_env(scene, EVALUATED_TASK, horizon=HORIZON_S, observations=RandomCameraPolicy.observations)
         ) as ours,
@@ -192,7 +192,7 @@ def _evaluate(scene: Path, workers: int, out: Path) -> None:
     options += ["--horizon", HORIZON_S]
     shutil.rmtree(out, ignore_errors=True)
     with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
-        simbridge("eval", scene, *options, "--real-starts", 0, "--workers", workers, "-o", out)
+        run_simbridge("eval", scene, *options, "--real-starts", 0, "--workers", workers, "-o", out)
 
 
 def _run_peer_rollouts(env: Simulation, played: list[Episode]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.data_folder import real_scans
+from benchmarks.data_folder import list_real_scans
 from benchmarks.timing import read_clock
 from cuda_kernels.gaussians import SH_REST_COUNTS, Gaussians
 from cuda_kernels.morton import compute_morton_order
@@ -105,7 +105,10 @@ def generate_splat_scene(count: int, device: torch.device) -> SplatScene:
 def load_gpu_scenes(data: Path) -> list[SplatScene]:
     """Return a trained scene for every scan in `data`, and a generated scene of a million Gaussians."""
     device = torch.device("cuda")
-    return [*(train_scene(path, device) for path in real_scans(data)), generate_splat_scene(MILLION, device)]
+    return [
+        *(train_scene(path, device) for path in list_real_scans(data)),
+        generate_splat_scene(MILLION, device),
+    ]
 
 
 def sample_directions(count: int, random: np.random.Generator) -> np.ndarray:

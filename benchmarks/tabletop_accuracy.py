@@ -9,7 +9,7 @@ import numpy as np
 import trimesh
 
 from benchmarks.plain_bullet import pybullet
-from benchmarks.product import simbridge
+from benchmarks.product import run_simbridge
 from benchmarks.tabletops import make_crowded_tabletop, measure_surface_error
 from benchmarks.timing import Rows
 from reconstruct.core.pinhole import make_centered_intrinsics, make_pixel_rays
@@ -43,7 +43,7 @@ def build_crowded_scene(out: Path, seed: int) -> tuple[Tabletop, Path]:
     )
     if not scene.exists():
         write_scan(tabletop, scan, FRAMES, *SIZE)
-        simbridge("build", scan, "-o", scene, "--quality", "draft")
+        run_simbridge("build", scan, "-o", scene, "--quality", "draft")
     return tabletop, scene
 
 

@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.camera_policy import ChunkedCameraPolicy, RandomCameraPolicy
 from benchmarks.learning import LIFT_BOX_OPTIONS, build_table_scene
-from benchmarks.product import simbridge
+from benchmarks.product import run_simbridge
 from benchmarks.timing import Rows, time_alternately
 from simbridge.evaluation.journal import get_journal_path
 
@@ -108,4 +108,4 @@ def memory(data: Path, out: Path) -> Rows:
 
 def _run_from_scratch(folder: Path, *arguments: object) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    simbridge(*arguments, "-o", folder)
+    run_simbridge(*arguments, "-o", folder)

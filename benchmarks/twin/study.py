@@ -15,7 +15,7 @@ os.environ.setdefault("MUJOCO_GL", "egl")  # It is read on import. Without a dis
 os.environ.setdefault("EGL_PLATFORM", "surfaceless")
 
 from benchmarks.learning import run_once
-from benchmarks.product import simbridge
+from benchmarks.product import run_simbridge
 from benchmarks.timing import Rows
 from benchmarks.twin import controllers, recordings
 from benchmarks.twin import model as truth
@@ -118,10 +118,10 @@ def _build_variants(world: StandIn, out: Path) -> tuple[dict[str, Path], str]:
     if not placed.exists():
         scene = _copy(out / "built", out / "draft")
         robot = "--robot", "panda", "--joints", views / "robot.csv", "--scene", scene
-        simbridge("calibrate", "robot", views / "robot", *robot)
+        run_simbridge("calibrate", "robot", views / "robot", *robot)
         for camera, more in (("fixed", ()), ("wrist", ("--joints", views / "wrist.csv"))):
             frame = views / f"{camera}.png", "--intrinsics", views / f"{camera}.txt"
-            simbridge("calibrate", "camera", scene, *frame, "--size", 224, *more)
+            run_simbridge("calibrate", "camera", scene, *frame, "--size", 224, *more)
         scene.rename(placed)
     offsets = {
         name: _target_from_object(placed, name) for name in (e.name for e in read_manifest(placed).objects)
@@ -129,7 +129,7 @@ def _build_variants(world: StandIn, out: Path) -> tuple[dict[str, Path], str]:
     target = min(offsets, key=lambda name: float(np.linalg.norm(offsets[name][:3, 3])))
     if not (out / "slides.csv").exists():
         (out / "motion.csv").unlink(missing_ok=True)
-        simbridge("calibrate", "explore", placed, "-o", out / "motion.csv")
+        run_simbridge("calibrate", "explore", placed, "-o", out / "motion.csv")
         recordings.write_joint_log(world, out / "motion.csv", out / "joints.csv")
         recordings.write_slides(world, offsets[target], out / "slides.csv")
     scenes = {variant: out / variant.replace(" ", "-") for variant in VARIANTS}
@@ -138,10 +138,10 @@ def _build_variants(world: StandIn, out: Path) -> tuple[dict[str, Path], str]:
             scene = _copy(placed, out / "draft")
             for camera in ("fixed", "wrist") if colors else ():
                 frame = views / f"{camera}.png", "--intrinsics", views / f"{camera}.txt"
-                simbridge("calibrate", "color", scene, *frame, "--camera", camera)
+                run_simbridge("calibrate", "color", scene, *frame, "--camera", camera)
             if identification:
-                simbridge("calibrate", "actuators", scene, out / "joints.csv")
-                simbridge(
+                run_simbridge("calibrate", "actuators", scene, out / "joints.csv")
+                run_simbridge(
                     "calibrate", "contact", scene, out / "slides.csv", "--object", target, "--origin", "base"
                 )
             scene.rename(scenes[variant])
@@ -197,7 +197,7 @@ def _run_sheet(
 
 
 def _correlate_results(sim: Path, real: Path) -> list[str]:
-    study = json.loads(simbridge("correlate", "--sim", sim, "--real", real, "--json").stdout)
+    study = json.loads(run_simbridge("correlate", "--sim", sim, "--real", real, "--json").stdout)
     learned = np.array([(pair["sim"], pair["real"]) for pair in study["pairs"] if pair["policy"] in LEARNED])
     among = np.corrcoef(learned.T)[0, 1] if np.ptp(learned, axis=0).all() else None
     figures = (*(study["pooled"][name] for name in ("pearson", "mmrv", "bias")), among)

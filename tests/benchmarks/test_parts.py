@@ -4,8 +4,8 @@ from importlib.util import find_spec
 import pytest
 
 from benchmarks.__main__ import DATA_FOLDERS, PARTS, run_part
-from benchmarks.data_folder import real_scans
-from benchmarks.product import RefusalError, simbridge
+from benchmarks.data_folder import list_real_scans
+from benchmarks.product import RefusalError, run_simbridge
 from simbridge.demo.tabletop import make_tabletop, write_scan
 
 
@@ -35,10 +35,10 @@ def test_a_part_whose_folder_is_missing_says_so(tmp_path, capsys):
 @pytest.mark.slow
 def test_a_lone_scan_keeps_its_name(tmp_path):
     write_scan(make_tabletop(), tmp_path / "scans" / "desk", 1, 32, 24)
-    assert real_scans(tmp_path) == [tmp_path / "scans" / "desk"]
+    assert list_real_scans(tmp_path) == [tmp_path / "scans" / "desk"]
 
 
 @pytest.mark.slow
 def test_a_refusal_carries_the_reason(tmp_path):
     with pytest.raises(RefusalError, match="does not exist"):
-        simbridge("build", tmp_path / "nothing", "-o", tmp_path / "scene")
+        run_simbridge("build", tmp_path / "nothing", "-o", tmp_path / "scene")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks import studies
+from benchmarks import correlation_intervals
 from simbridge import correlate
 from simbridge.core.proportions import clopper_pearson_interval
 from simbridge.correlation.agreement import DesignEffect, _compute_interval, _estimate_design_effect
@@ -57,7 +57,11 @@ def test_the_noise_ceiling_is_what_a_perfect_simulator_scores():
 
 @pytest.mark.slow
 def test_intervals_hold_the_truth_in_simulated_studies():
-    hits = [hit for number in range(25) for _, hit in studies.study(np.random.default_rng([0, number]))]
+    hits = [
+        hit
+        for number in range(25)
+        for _, hit in correlation_intervals.run_study(np.random.default_rng([0, number]))
+    ]
     assert 0.93 <= np.mean(hits) <= 0.99
 
 
@@ -127,7 +131,9 @@ def test_paired_trials_narrow_the_interval_only_if_the_simulator_knows_something
 
     assert powered(sim[:40]) < 0.7
     assert 0.9 < powered(rng.random(40) < 0.5) <= 1
-    exact, narrowed, widths = np.array([studies.paired_study(rng, 20) for _ in range(200)]).T
+    exact, narrowed, widths = np.array(
+        [correlation_intervals.run_paired_study(rng, 20) for _ in range(200)]
+    ).T
     assert min(exact.mean(), narrowed.mean()) >= 0.93 and widths.max() <= 1
 
 

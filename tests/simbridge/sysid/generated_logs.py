@@ -5,7 +5,7 @@ from contextlib import closing
 import mujoco
 import numpy as np
 
-from benchmarks.hidden_motors import RATE, logged
+from benchmarks.hidden_motors import RATE_HZ, simulate_joint_log
 from reconstruct.scene.reader import read_manifest
 from simbridge.placement import place_robot_and_cameras
 from simbridge.sim.world import World
@@ -27,12 +27,12 @@ def write_joint_log(scene, path, still=(), seconds=16, unit=1.0):
     manifest, rng = read_placed_manifest(scene), np.random.default_rng(0)
     with closing(World(scene, manifest)) as world:
         room = find_free_joint_box(world, np.full(7, 0.8), rng)
-    commands = segments_to_commands(sample_segments(rng, 1, seconds, 7), room, RATE)[:, 0]
+    commands = segments_to_commands(sample_segments(rng, 1, seconds, 7), room, RATE_HZ)[:, 0]
     commands[:, still] = commands[0, still]
     hidden = np.tile([HIDDEN.get(name, 0.0) for name in PARAMETER_NAMES], (7, 1))
-    log = logged(scene, manifest, JOINTS, hidden, commands, rng)
+    log = simulate_joint_log(scene, manifest, JOINTS, hidden, commands, rng)
     columns = ["t", *(f"{kind}_{joint}" for kind in ("cmd", "q") for joint in JOINTS)]
-    table = np.column_stack([np.arange(len(commands)) / RATE, unit * log.commands, unit * log.angles])
+    table = np.column_stack([np.arange(len(commands)) / RATE_HZ, unit * log.commands, unit * log.angles])
     write_csv(path, [dict(zip(columns, row, strict=True)) for row in table.tolist()])
     return path
 

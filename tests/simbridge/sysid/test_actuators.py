@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from benchmarks.hidden_motors import RATE, errors_after_each, logged
+from benchmarks.hidden_motors import RATE_HZ, compare_excitations, simulate_joint_log
 from reconstruct.scene.manifest import Motors, PhysicalValue
 from reconstruct.scene.reader import read_manifest
 from simbridge import InputError, evaluate
@@ -46,7 +46,7 @@ def test_hidden_motors_are_found_stored_and_then_met_by_policies(scene, tmp_path
 
     manifest = read_manifest(scene)
     stored = manifest.robot.motors.joints
-    assert manifest.robot.motors.log_period_s == pytest.approx(1 / RATE)
+    assert manifest.robot.motors.log_period_s == pytest.approx(1 / RATE_HZ)
     assert stored[JOINTS[-2]]["lag_s"].source == "identified" and stored[JOINTS[-1]] == {}
     nominal, low, high = Ranges.from_manifest(manifest).by_key["motors.delay_s"]
     assert low < nominal == delay["value"] < high and high - low < (default.high - default.low) / 2
@@ -96,8 +96,8 @@ def test_a_top_speed_is_found_where_it_holds_a_joint_back_and_not_where_it_trims
     hidden[:, PARAMETER_NAMES.index("settle_s")] = (
         0.03  # They would overshoot the goals' speed by a few percent.
     )
-    commands = segments_to_commands(segments, room, RATE)[:, 0]
-    log = logged(scene, manifest, JOINTS, hidden, commands, rng, noise=1e-4)
+    commands = segments_to_commands(segments, room, RATE_HZ)[:, 0]
+    log = simulate_joint_log(scene, manifest, JOINTS, hidden, commands, rng, noise=1e-4)
     with closing(RobotTestbed(scene, manifest)) as testbed:
         first, *others = (own["top_speed_rad_s"] for own in fit_motors(testbed, [log]).joints.values())
     assert first.value == pytest.approx(0.6, abs=0.02)
@@ -141,7 +141,7 @@ def test_a_log_with_lost_rows_and_a_pause_is_evened_and_split(scene, tmp_path):
         (whole,), (first, second) = (
             read_joint_logs(tmp_path / n, testbed.kinematics) for n in ("log.csv", "gaps.csv")
         )
-    assert first.rate == pytest.approx(RATE)
+    assert first.rate == pytest.approx(RATE_HZ)
     assert second.angles == pytest.approx(whole.angles[200:], abs=0.01)
 
 
@@ -179,5 +179,5 @@ def test_a_proposed_motion_keeps_within_the_limits_and_clear_of_the_scene(table_
 @pytest.mark.slow
 def test_a_proposed_motion_identifies_hidden_motors_better_than_a_random_one(bare_scene):
     scene, manifest = bare_scene.folder, read_placed_manifest(bare_scene.folder)
-    proposed, random = errors_after_each(scene, manifest, seed=20)
+    proposed, random = compare_excitations(scene, manifest, seed=20)
     assert proposed < random

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from benchmarks.hidden_contacts import contact_errors_after_each
+from benchmarks.hidden_contacts import compare_contact_plans
 from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.writer import write_manifest
 from simbridge import InputError, make_env
@@ -102,7 +102,7 @@ def test_proposed_runs_keep_the_object_on_its_support_and_aim_at_what_is_open(ta
 @pytest.mark.slow
 def test_proposed_runs_identify_a_hidden_contact_better_than_random_ones(table_scene):
     folder, manifest = read_complete_manifest(table_scene.folder)
-    errors = [contact_errors_after_each(folder, manifest, manifest.objects[0], seed) for seed in (20, 21, 22)]
+    errors = [compare_contact_plans(folder, manifest, manifest.objects[0], seed) for seed in (20, 21, 22)]
     proposed, random = np.mean(errors, axis=0)
     assert proposed < min(random, 0.2)
 

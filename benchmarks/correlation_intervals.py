@@ -61,7 +61,7 @@ def coverage(data: Path, out: Path) -> Rows:
     logging.getLogger("simbridge").setLevel(logging.ERROR)
     hits = defaultdict(list)
     for number in range(STUDIES):
-        for kind, hit in study(np.random.default_rng([SEED, number])):
+        for kind, hit in run_study(np.random.default_rng([SEED, number])):
             hits[kind].append(hit)
     yield ["Interval", *(metric.label for metric in METRICS.values())]
     for scope in ("task", "mean over tasks", "pooled", "noise ceiling"):
@@ -76,12 +76,12 @@ def rate_coverage(data: Path, out: Path) -> Rows:
     yield ["Real trials", "Exact interval covers", "Prediction-powered covers", "Its width", "At its widest"]
     for trials in (10, 30, 100):
         rng = np.random.default_rng([SEED, trials])
-        exact, narrowed, widths = np.array([paired_study(rng, trials) for _ in range(RATE_STUDIES)]).T
+        exact, narrowed, widths = np.array([run_paired_study(rng, trials) for _ in range(RATE_STUDIES)]).T
         shares = (f"{share:.1%}" for share in (exact.mean(), narrowed.mean(), widths.mean(), widths.max()))
         yield [str(trials), *shares]
 
 
-def study(rng: np.random.Generator) -> Iterator[tuple[tuple[str, str], bool]]:
+def run_study(rng: np.random.Generator) -> Iterator[tuple[tuple[str, str], bool]]:
     """Yield whether each interval of one study contains the truth. A quarter of simulators are perfect."""
     tasks, policies = int(rng.choice([2, 3, 6])), int(rng.choice([4, 6, 10, 20]))
     trials = np.array([rng.choice([25, 50, 200]), rng.choice([10, 20, 50])])[:, None, None]
@@ -123,7 +123,7 @@ def study(rng: np.random.Generator) -> Iterator[tuple[tuple[str, str], bool]]:
                 yield (scope, name), _contains(group.intervals[name], truth)
 
 
-def paired_study(rng: np.random.Generator, trials: int) -> tuple[bool, bool, float]:
+def run_paired_study(rng: np.random.Generator, trials: int) -> tuple[bool, bool, float]:
     """Return whether the exact and prediction-powered intervals contain the rate, and their width ratio."""
     simulated, misses = rng.uniform(0.02, 0.98), rng.uniform(0, 1, 2) * rng.choice([0.05, 0.2, 0.6])
     sim = rng.random(int(rng.choice([200, 1000]))) < simulated
