@@ -21,7 +21,7 @@ BUSY_GPU_PATTERN = re.compile(
 CHECKS: dict[str, Callable[[torch.device, Workload], float]] = {
     "rendering": check_rendering,
     "gradients": check_gradients,
-    "colour loss": check_color_loss,
+    "color loss": check_color_loss,
     "depth loss": check_depth_loss,
     "adam": check_adam,
     "drawing": check_drawing,

@@ -17,7 +17,7 @@ SH_REST_COUNTS = (0, 3, 8, 15)
 class Gaussians:
     """The raw float32 parameters of N Gaussians. The kernels apply exp, sigmoid and normalization."""
 
-    means: Tensor  # (N, 3), metres, in the frame of each Gaussian's body
+    means: Tensor  # (N, 3), meters, in the frame of each Gaussian's body
     log_scales: Tensor  # (N, 3), log of the standard deviations
     wxyz: Tensor  # (N, 4), any non-zero length
     opacity_logits: Tensor  # (N,)

@@ -30,7 +30,7 @@ FRUSTUM_MARGIN = 0.15  # As in csrc/common/splat.h, and in gsplat.
 @dataclass(frozen=True)
 class _SavedForBackward:
     leaves: Gaussians
-    images: tuple[Tensor, ...]  # Colour, opacity, blended depth and the zeros, with their graph.
+    images: tuple[Tensor, ...]  # Color, opacity, blended depth and the zeros, with their graph.
     rows: Tensor  # The Gaussian of each splat.
     centers: Tensor
     radii: Tensor

@@ -50,7 +50,7 @@ def check_images(depth: Image, confidence: Image, color: Image | None) -> None:
     if depth.ndim != 2 or tuple(confidence.shape) != tuple(depth.shape):
         raise ValueError("Depth and confidence must be images of one size.")
     if color is not None and (color.shape[2:] != (3,) or color.dtype not in (np.uint8, torch.uint8)):
-        raise ValueError("Colour must be (height, width, 3) uint8.")
+        raise ValueError("Color must be (height, width, 3) uint8.")
 
 
 class DeviceView:
@@ -118,7 +118,7 @@ def _make_camera_matrices(
 class DepthView:
     """One RGB-D frame for fusion. The color image shares the depth image's pose, but may have any size."""
 
-    depth: np.ndarray  # (H, W) metres; 0 where unknown
+    depth: np.ndarray  # (H, W) meters; 0 where unknown
     intrinsics: np.ndarray  # 3x3
     world_from_camera: np.ndarray  # 4x4
     confidence: np.ndarray  # (H, W): each pixel's weight
@@ -137,7 +137,7 @@ class DepthView:
 class Surface:
     """A triangle mesh that was extracted from a TSDF."""
 
-    vertices: np.ndarray  # (V, 3) metres
+    vertices: np.ndarray  # (V, 3) meters
     faces: np.ndarray  # (F, 3), counter-clockwise seen from free space
     colors: np.ndarray  # (V, 3) in [0, 1]
     confidence: np.ndarray  # (V,): the weight of all that was fused there

@@ -15,7 +15,7 @@ from cuda_kernels.gaussians import Gaussians
 class Views:
     """V pinhole cameras of one image size, each with its own pose for each of B rigid bodies."""
 
-    pinholes: Tensor  # (V, 4) float32: fx, fy, cx, cy, with pixel centres at whole numbers
+    pinholes: Tensor  # (V, 4) float32: fx, fy, cx, cy, with pixel centers at whole numbers
     camera_from_body: Tensor  # (V, B, 3, 4) float32
     width: int
     height: int

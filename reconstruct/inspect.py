@@ -60,7 +60,7 @@ class ScanSummary:
     poses: str  # "given", or "tracked" for a scan that has none.
     # The next fields are None if a trial on some of the frames could not track the camera.
     camera_travel_m: float | None  # The diagonal of the box around the camera's path.
-    depth_mismatch: float | None  # Between neighbouring frames, as a share of depth. None without overlap.
+    depth_mismatch: float | None  # Between neighboring frames, as a share of depth. None without overlap.
     unseen_sides: list[str] | None
     warnings: list[str]
 

@@ -90,7 +90,7 @@ class Calibration:
         if abs(across / down - 1) > ASPECT_TOLERANCE:
             raise InputError(
                 f"The intrinsics in {self.source} are for {native[0]}x{native[1]}, and images of "
-                f"{size[0]}x{size[1]} have another shape. Export depth aligned to colour, with no crop."
+                f"{size[0]}x{size[1]} have another shape. Export depth aligned to color, with no crop."
             )
         # Resizing keeps the image's corner fixed, which is half a pixel outside the first pixel's center.
         numbers = (fx * across, fy * down, (cx + 0.5) * across - 0.5, (cy + 0.5) * down - 0.5)

@@ -92,7 +92,7 @@ def resolve_convention(scan: Scan, default: ScanConvention, options: ScanOptions
     if not _is_within(depth, POSSIBLE_MEDIAN_DEPTH_M) and options.depth_unit is None:
         raise InputError(
             f"The median depth in {scan.path} would be {depth:.3g} m, which no depth camera gives. Say what "
-            "one step of its depth is with --depth-unit, and if the poses are not in metres give --pose-unit."
+            "one step of its depth is with --depth-unit, and if the poses are not in meters give --pose-unit."
         )
     scan = convention.apply_to(scan)
     has_baseline = scan.poses is not None and measure_path_extent(scan.poses) > MIN_BASELINE_RATIO * depth

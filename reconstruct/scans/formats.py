@@ -169,7 +169,7 @@ def _require_scans(path: Path) -> list[tuple[Path, ScanFormat | None]]:
         )
     inside = [Path(entry.name) for entry in list_folder(path).values()]
     problem = f"is not a scan in a known format: it holds {_format_paths(inside)}" if inside else "is empty"
-    raise InputError(f"{path} {problem}. Give colour and depth images in one of these formats: {known}.")
+    raise InputError(f"{path} {problem}. Give color and depth images in one of these formats: {known}.")
 
 
 def _search_for_scans(path: Path, levels: int) -> list[tuple[Path, ScanFormat | None]]:

@@ -148,7 +148,7 @@ def read_depth(images: FrameImages) -> tuple[np.ndarray, float]:
     """Return the stored depth values as float32, with 0 for unknown, and their unit in meters."""
     stored = images.depth.pixels()
     if stored.ndim != 2 or stored.itemsize < 2 or stored.dtype.kind not in "uif":
-        kind = "in colour" if stored.ndim == 3 else stored.dtype
+        kind = "in color" if stored.ndim == 3 else stored.dtype
         raise BrokenFrameError(images.depth.path, f"is not a 16-bit or float depth image (it is {kind})")
     with np.errstate(all="ignore"):
         values = stored.astype(np.float32)

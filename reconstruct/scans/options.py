@@ -85,7 +85,7 @@ def parse_length_unit(unit: str | float | None) -> float | None:
     except (ValueError, ZeroDivisionError):
         length = math.nan
     if not 1e-9 < length < 1e6:
-        raise InputError(f"{unit!r} is not a unit. Give m, cm, mm, or a length in metres such as 0.0002.")
+        raise InputError(f"{unit!r} is not a unit. Give m, cm, mm, or a length in meters such as 0.0002.")
     return length
 
 

@@ -37,7 +37,7 @@ class Thumbnail:
     """A small copy of a frame, with its color resampled onto the depth image's pixels."""
 
     depth: np.ndarray  # (H, W) float32; 0 where unknown
-    rgba: np.ndarray  # (H, W, 4) uint8; alpha is 255 where there is colour
+    rgba: np.ndarray  # (H, W, 4) uint8; alpha is 255 where there is color
     intrinsics: np.ndarray
 
     def downsample(self, longest_side: float) -> "Thumbnail":

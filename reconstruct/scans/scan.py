@@ -21,10 +21,10 @@ MAX_FEW_VIEWS = 8  # A scan with at most this many viewpoints may be a camera ri
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """One RGB-D view, in OpenCV axes with pixel centres at whole numbers. Colour and depth share a pose."""
+    """One RGB-D view, in OpenCV axes with pixel centers at whole numbers. Color and depth share a pose."""
 
     color: np.ndarray | None  # (H, W, 3) uint8; its size may differ from the depth's
-    depth: np.ndarray  # (H, W) float32 metres along z; 0 where unknown
+    depth: np.ndarray  # (H, W) float32 meters along z; 0 where unknown
     color_intrinsics: np.ndarray  # (3, 3)
     depth_intrinsics: np.ndarray  # (3, 3)
     world_from_camera: np.ndarray | None  # (4, 4)

@@ -65,12 +65,12 @@ def apply_tool_poses(listing: Listing, folder: Path, options: ScanOptions) -> Li
     stored = read_pose(hand_eye)
     if stored is None or (matrix := orthonormalize_pose(stored)) is None:
         raise InputError(
-            f"{hand_eye} is not a rigid transform. Write tool_from_camera as a 4x4 matrix, in metres."
+            f"{hand_eye} is not a rigid transform. Write tool_from_camera as a 4x4 matrix, in meters."
         )
     listing.used_files.add(hand_eye)
     offset = matrix[:3, 3]
     if (length := np.linalg.norm(offset)) > MAX_HAND_EYE_OFFSET_M:
-        listing.warn("convention", f"{hand_eye.name} is read as millimetres: it is {length:.0f} long.")
+        listing.warn("convention", f"{hand_eye.name} is read as millimeters: it is {length:.0f} long.")
         offset = offset / 1000
     convention = ScanConvention(
         hand_eye=make_pose(matrix[:3, :3], offset),

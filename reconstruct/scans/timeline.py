@@ -21,7 +21,7 @@ def associate_timestamps(
     depth_times: Sequence[float],
     color_times: Sequence[float],
     warnings: list[BuildWarning],
-    kind: str = "colour",
+    kind: str = "color",
 ) -> dict[float, float]:
     """Map each depth timestamp to a color timestamp. Unsynchronized streams are paired with a warning."""
     close = pair_nearest(depth_times, color_times, MAX_SYNCED_LAG_S)

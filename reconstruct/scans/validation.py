@@ -42,7 +42,7 @@ MIN_STATIONARY_AGREEMENT = 0.7  # Two views from one place agree at least this w
 
 
 class DepthStats(NamedTuple):
-    near: float  # The 5th percentile, in metres.
+    near: float  # The 5th percentile, in meters.
     median: float
     far: float  # The 95th percentile.
     coverage: float  # The share of pixels that have depth.
@@ -52,7 +52,7 @@ def check_buildable(scan: Scan) -> None:
     """Refuse a scan that has no color frame to train on."""
     if not set(scan.color_frames) - set(scan.held_out):
         raise InputError(
-            f"{scan.path} has no colour image that goes with a depth image. Export it again with colour."
+            f"{scan.path} has no color image that goes with a depth image. Export it again with color."
         )
 
 
@@ -65,7 +65,7 @@ def measure_depth_stats(scan: Scan, frames: int = SAMPLED_FRAMES) -> DepthStats:
     depths = [scan.load_without_color(index).depth for index in sample_indices(len(scan), frames)]
     known = np.concatenate([depth[depth > 0] for depth in depths])
     if not len(known):
-        raise InputError(f"No depth in {scan.path} falls in the colour camera's view. Check its calibration.")
+        raise InputError(f"No depth in {scan.path} falls in the color camera's view. Check its calibration.")
     near, median, far = np.percentile(known[:: len(known) // 500_000 + 1], (5, 50, 95)).tolist()
     return DepthStats(near, median, far, len(known) / sum(depth.size for depth in depths))
 
@@ -113,10 +113,10 @@ def describe_scan_problems(
             "so objects are seen from one side only. Walk around them. If you did, the poses do not show it.",
         )
     elif mismatch is None:
-        text = f"Neighbouring frames do not overlap under their poses. {suspects}"
+        text = f"Neighboring frames do not overlap under their poses. {suspects}"
         yield BuildWarning("frames_disagree", text)
     if mismatch is not None and mismatch > MAX_DEPTH_MISMATCH:
-        text = f"Depth disagrees by {mismatch:.0%} between neighbouring frames. {suspects}"
+        text = f"Depth disagrees by {mismatch:.0%} between neighboring frames. {suspects}"
         yield BuildWarning("frames_disagree", text)
 
 

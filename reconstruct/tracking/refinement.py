@@ -99,7 +99,7 @@ class ViewRefiner:
             self.views.append(self._apply_correction(views[row], self._refined[row], gain, distances[row]))
         self.warnings: list[BuildWarning] = []
         if left_out := np.sum(~self._kept):
-            text = f"Left out {left_out} of {len(views)} key frames, which fit none of their neighbours."
+            text = f"Left out {left_out} of {len(views)} key frames, which fit none of their neighbors."
             advice = "Their poses may be wrong, or something moved."
             self.warnings.append(BuildWarning("frames_skipped", f"{text} {advice}"))
 

@@ -177,5 +177,5 @@ def _run_evaluation(config: EvaluationConfig, study: Study, out: Path, result: S
     for reason in [*summarize_errors(errors), *results.faults()]:
         result.steps.append(StepOutcome("episodes", "failed", reason))
     if not was_written:
-        raise InputError(f"No episode was played to its end. The earlier results in {out} are unchanged.")
+        raise InputError(f"No episode ran to its end. The earlier results in {out} are unchanged.")
     return results

@@ -84,11 +84,11 @@ def localize_camera(scene: Scene, image: CameraImage) -> CameraFit:
 
 def read_photo(path: Path) -> np.ndarray:
     if not path.is_file():
-        raise InputError(f"{path} does not exist. Give a colour image from the camera.")
+        raise InputError(f"{path} does not exist. Give a color image from the camera.")
     try:
         return read_color(ImageFile(path))
     except BrokenFrameError as error:
-        raise InputError(f"{error}. Give a colour image from the camera.") from error
+        raise InputError(f"{error}. Give a color image from the camera.") from error
 
 
 def read_camera_image(path: Path, intrinsics: str) -> CameraImage:

@@ -123,7 +123,7 @@ def calibrate_camera(
     return {f"{camera.mount}_from_camera": camera.mount_from_camera, "likeness": fit.similarity}
 
 
-@report_if_slow("Calibrating the colours")
+@report_if_slow("Calibrating the colors")
 def calibrate_color(
     scene: Path, frames: Sequence[Path], name: str, intrinsics: str | None
 ) -> CalibrationResult:
@@ -184,7 +184,7 @@ def _register_views_to_scene(scene: Scene, source: RobotViews) -> np.ndarray:
     same = (origin.scan_name, origin.frames, origin.poses) == (get_scan_name(scan.path), len(scan), "given")
     if same and source.world == "scan" and not scan.tracked:
         return np.array(scene.manifest.scene_from_scan)
-    refusal = InputError(f"{scan.path} has no colour image by which to place it in the scene. Add one.")
+    refusal = InputError(f"{scan.path} has no color image by which to place it in the scene. Add one.")
     for view, frame in zip(source.views, (scan[index] for index in source.frames), strict=True):
         try:
             if frame.color is not None:

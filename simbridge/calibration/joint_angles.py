@@ -66,7 +66,7 @@ def _check_position(tree: Urdf, name: str, value: float, degrees: bool, source: 
     position = np.radians(value) if degrees and rotates else value
     slack = MAX_LIMIT_EXCESS_RAD * (1 if rotates else joint.high - joint.low)
     if not joint.low - slack <= position <= joint.high + slack:
-        advice = "Give radians, or add --degrees." if rotates else "Give metres."
+        advice = "Give radians, or add --degrees." if rotates else "Give meters."
         limits = f"{joint.low:.3g} to {joint.high:.3g}"
         raise InputError(f"{source} has {name} at {value:g}, outside {limits}. {advice}")
     return float(position)

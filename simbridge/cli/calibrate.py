@@ -62,7 +62,7 @@ def robot(
 @calibrate.command()
 def camera(
     scene: Scene,
-    frame: Annotated[Path, Argument(metavar="IMAGE", help="One colour frame from the camera.")],
+    frame: Annotated[Path, Argument(metavar="IMAGE", help="One color frame from the camera.")],
     intrinsics: Annotated[str, Option(metavar=INTRINSICS_METAVAR, help="In the pixels of that image.")],
     name: Annotated[
         str | None,
@@ -100,7 +100,7 @@ def color(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Fit a colour correction that makes a camera's renders match the real camera's images."""
+    """Fit a color correction that makes a camera's renders match the real camera's images."""
     from simbridge.calibration.commands import calibrate_color
 
     metrics = calibrate_color(scene, [frame.expanduser() for frame in frames], name, intrinsics)

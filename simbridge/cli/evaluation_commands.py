@@ -72,7 +72,7 @@ def evaluate(
     print(results)
     if not any(episode.is_complete for episode in results.episodes):
         note = "" if was_written else f" The earlier results in {out} are unchanged."
-        logger.warning("No episode was played to its end.%s", note)
+        logger.warning("No episode ran to its end.%s", note)
         raise typer.Exit(1)
     if results.faults():
         logger.warning("The results are incomplete. The same command runs the missing episodes.")

@@ -79,13 +79,13 @@ def _describe_scan(summary: "ScanSummary") -> dict[str, str]:
     sample = f" ({summary.checked_frames} were checked)" if summary.checked_frames < summary.frames else ""
     return {
         "Format": summary.format,
-        "Frames": f"{summary.frames} usable, {summary.color_frames} with colour{sample}",
-        "Images": "colour {}x{}, depth {}x{}".format(*summary.color_size, *summary.depth_size),
+        "Frames": f"{summary.frames} usable, {summary.color_frames} with color{sample}",
+        "Images": "color {}x{}, depth {}x{}".format(*summary.color_size, *summary.depth_size),
         "Depth": f"median {summary.median_depth_m:.2f} m, mostly {near:.2f} to {far:.2f} m",
         "Coverage": f"{summary.depth_coverage:.0%} of pixels have depth",
         "Blur": f"median {summary.blur_px:.1f} pixels; {summary.blurred_share:.0%} of photos are much worse",
         "Poses": ("given" if summary.poses == "given" else "none given, so the camera is tracked") + span,
-        "Agreement": "not measured" if mismatch is None else f"neighbours' depths differ by {mismatch:.1%}",
+        "Agreement": "not measured" if mismatch is None else f"neighbors' depths differ by {mismatch:.1%}",
         "Not seen": "not measured" if unseen is None else ", ".join(unseen) or "nothing: every side was seen",
     }
 

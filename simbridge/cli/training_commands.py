@@ -33,7 +33,7 @@ def collect(
         float, Option(metavar="SHARE", help="Action noise, so the data shows recoveries. Try 0.8.")
     ] = 0.0,
     keep_failures: Annotated[bool, Option("--keep-failures", help="Keep every episode.")] = False,
-    lossless: Annotated[bool, Option("--lossless", help="Store colour as PNG images, not video.")] = False,
+    lossless: Annotated[bool, Option("--lossless", help="Store color as PNG images, not video.")] = False,
     seed: Annotated[int, Option(metavar="S", help="The random seed of the episodes.")] = 0,
     workers: options.Workers = None,
     ray: options.Ray = False,

@@ -65,7 +65,7 @@ class Dataset:
             if key not in self.features:
                 raise unknown_name_error(f"feature of {self.folder}", key, self.features)
             if self.features[key].is_image and self.features[key].shape[2] != 3:
-                raise InputError(f"{key} in {self.folder} is not in colour. Only RGB images can be read.")
+                raise InputError(f"{key} in {self.folder} is not in color. Only RGB images can be read.")
         videos = [key for key in keys if self.features[key].dtype == "video"]
         columns = {key: self.features[key] for key in keys if key not in videos}
         # Report a missing file now, before time is spent on decoding the others.

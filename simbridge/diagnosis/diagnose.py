@@ -36,7 +36,7 @@ class Diagnosis:
     title: str
     grades: Mapping[str, Grade]  # By the scene's name.
     sensitivity: Sensitivity
-    verdict: Verdict | None  # None without a log, and where too few episodes were played to judge one.
+    verdict: Verdict | None  # None without a log, and where too few episodes ran to judge one.
     log: RealLog | None = None
     as_logged: Mapping[str, Sample] = field(default_factory=dict)
 

@@ -140,7 +140,7 @@ def _import_from_scene(draft: Draft, addition: Addition, scene: Path, source: Pa
 def _check_size(size: np.ndarray, source: Path) -> None:
     if not SIZE_RANGE_M[0] < size.max() < SIZE_RANGE_M[1]:
         raise InputError(
-            f"{source} would be {size.max():.3g} m long. For a model in millimetres, give scale = 0.001."
+            f"{source} would be {size.max():.3g} m long. For a model in millimeters, give scale = 0.001."
         )
     if size.min() < 1e-4:
         raise InputError(f"{source} is flat. Give it a thickness.")

@@ -74,7 +74,7 @@ class Extract(ConfigModel):
             raise ValueError("shape goes with a box")
         low, high = BOX_SIDE_RANGE_M
         if self.box and not all(low <= abs(a - b) <= high for a, b in zip(*self.box, strict=True)):
-            raise ValueError(f"give two opposite corners of a box whose sides are {low} to {high} metres")
+            raise ValueError(f"give two opposite corners of a box whose sides are {low} to {high} meters")
         return self
 
 

@@ -93,7 +93,7 @@ def check_joint_positions(tree: Urdf, name: str, given: Mapping[str, float]) -> 
             raise unknown_name_error(f"joint of {name}", joint, tree.free_joints)
         low, high = tree.joints[joint].low, tree.joints[joint].high
         if not low <= position <= high:
-            advice = f"Give {low:g} to {high:g}, in radians or metres."
+            advice = f"Give {low:g} to {high:g}, in radians or meters."
             raise InputError(f"{joint} of {name} is {position:g}. {advice}")
     positions = tree.complete_positions(given)
     return {joint: position for joint, position in positions.items() if joint in tree.free_joints}

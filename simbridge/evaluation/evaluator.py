@@ -349,7 +349,7 @@ class Evaluator:
             self._given_up.add(policy)
         if error and (policy, error.kind) not in self._warned:
             self._warned.add((policy, error.kind))
-            verb = "fails" if episode.error else "cannot play"
+            verb = "fails" if episode.error else "cannot run"
             logger.warning(
                 "Policy %r %s episode %d (%s): %s", policy, verb, episode.trial.number, error.kind, error
             )

@@ -176,7 +176,7 @@ def _check_assumptions(manifest: Manifest, entries: Sequence[SceneObject]) -> It
     if not real:
         yield GradeCheck("assumed", USABLE, "No camera is calibrated.", "Run `simbridge calibrate camera`.")
     if names := [camera.name for camera in real if camera.color_map is None]:
-        finding = f"The colours of {_join_with_and(names)} are the scanner's."
+        finding = f"The colors of {_join_with_and(names)} are the scanner's."
         yield GradeCheck("assumed", USABLE, finding, "Run `simbridge calibrate color`.")
 
 

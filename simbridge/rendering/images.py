@@ -26,7 +26,7 @@ class View(Generic[Array]):
     """One camera's images. In a batch each image has a leading axis, and `views[i]` selects one view."""
 
     rgb: Array  # (H, W, 3) uint8
-    depth: Array  # (H, W) float32 metres, where the ray first becomes half opaque; else 0
+    depth: Array  # (H, W) float32 meters, where the ray first becomes half opaque; else 0
     ids: Array  # (H, W) int32: 0 for the background, i + 1 for the manifest's object i
 
     def __getitem__(self, index: int) -> "View[Array]":

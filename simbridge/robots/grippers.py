@@ -95,7 +95,7 @@ class HandGeometry:
             if not joint.low - slack <= position <= joint.high + slack:
                 raise InputError(
                     f"`{key}` is {position:g}, but in {self._tree.path} {config.joint} moves from "
-                    f"{joint.low:g} to {joint.high:g}. Give a position within that, in radians or metres."
+                    f"{joint.low:g} to {joint.high:g}. Give a position within that, in radians or meters."
                 )
 
     def _find_closed_position(self, sides: FingerLinks, config: GripperConfig) -> float:

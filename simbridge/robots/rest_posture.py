@@ -101,7 +101,7 @@ def _check_rest(model: RobotModel, kinematics: Kinematics, rest: list[float]) ->
         if not joint.low - POSTURE_TOLERANCE_RAD <= angle <= joint.high + POSTURE_TOLERANCE_RAD:
             raise InputError(
                 f"`rest` puts {joint.name} at {angle:g}. Give {joint.low:g} to {joint.high:g}, "
-                "in radians or metres."
+                "in radians or meters."
             )
 
 

@@ -124,8 +124,8 @@ class ToolDelta(ArmTerm):
 class ToolPose(ArmTerm):
     """The end effector's position in meters and an `xyzw` quaternion, like the observation `tool_pose`."""
 
-    units = "metres and an xyzw quaternion"
-    mistaken_unit = "millimetres or centimetres", 0.001
+    units = "meters and an xyzw quaternion"
+    mistaken_unit = "millimeters or centimeters", 0.001
 
     def _make_layout(self) -> TermLayout:
         high = np.repeat([MAX_TOOL_OFFSET_REACHES * self._model.reach[1], 1.0], [3, 4])

@@ -244,7 +244,7 @@ def _is_motion_header(columns: Collection[str]) -> bool:
 
 
 MOTION_LOG_LAYOUT = TableLayout(
-    "run, t in seconds, x, y and z in metres, and qw, qx, qy and qz (or q0 to q3, with qw as q0)",
+    "run, t in seconds, x, y and z in meters, and qw, qx, qy and qz (or q0 to q3, with qw as q0)",
     "t, x, y and z",
     _is_motion_header,
     lambda columns: _find_quaternion(columns) is not None,
@@ -313,7 +313,7 @@ def _parse_run(first_row: Row, times: np.ndarray, positions: np.ndarray, xyzws: 
 
     speed = np.median(np.linalg.norm(np.diff(positions[:6], axis=0), axis=1) / np.diff(times[:6]))
     if speed > MAX_OBJECT_SPEED_M_S:
-        raise InputError(f"{first_row.place}: the object starts at {speed:.0f} m/s. Give metres and seconds.")
+        raise InputError(f"{first_row.place}: the object starts at {speed:.0f} m/s. Give meters and seconds.")
     if np.median(np.diff(times)) > 0.2:
         raise InputError(f"{first_row.place}: rows are over 0.2 s apart. Log at 30 Hz or more, in seconds.")
     rotations = Rotation.from_quat(xyzws)

@@ -194,7 +194,7 @@ def parse_region(world: World, name: str | None) -> RegionDestination | None:
     except ValueError:
         x = y = radius = 0.0
     if not 0 < radius < np.inf or not np.isfinite([x, y]).all():
-        raise InputError(f"The destination {name!r} is not a region. Give X,Y or X,Y,RADIUS, in metres.")
+        raise InputError(f"The destination {name!r} is not a region. Give X,Y or X,Y,RADIUS, in meters.")
     return RegionDestination(np.array([x, y]), radius)
 
 

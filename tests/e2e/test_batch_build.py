@@ -62,7 +62,7 @@ def test_no_scan_stops_the_others_and_each_is_accounted_for(first_run, tab):
     for words in (
         "Segmentation fault",
         "memory runs out",
-        "dark has no colour",
+        "dark has no color",
         "taken is not empty",
         "1 built",
     ):

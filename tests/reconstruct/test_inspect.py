@@ -78,7 +78,7 @@ def test_a_scan_without_colour_reads_but_is_refused(tmp_path):
     for path in folder.glob("*.color.png"):
         path.unlink()
     assert len(read_scan(folder)) == writers.COUNT
-    assert "no colour" in refusal(tmp_path, "inspect", "scan", "--json")
+    assert "no color" in refusal(tmp_path, "inspect", "scan", "--json")
 
 
 def test_the_command_keeps_warnings_off_stdout_and_draws_the_path(tmp_path):

@@ -65,7 +65,7 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         raise make_no_intrinsics_error(folder)
     pose_files = [] if options.poses == TRACK else _find_pose_files(folder, depth_files + color_files)
     (colors, depths), timed = key_frames(color_files, depth_files)
-    partners = pair_keys(list(depths), list(colors), "colour", listing.warnings, are_times=timed)
+    partners = pair_keys(list(depths), list(colors), "color", listing.warnings, are_times=timed)
     poses = _pair_pose_files(pose_files, depths, colors, partners, listing.warnings)
     pose_folder = pose_files[0].parent if pose_files else folder
     for index, (key, path) in enumerate(depths.items()):

@@ -57,7 +57,7 @@ def read(path: Path, options: ScanOptions) -> Listing:
     color_from_shared, depth_from_shared = _read_extrinsics(bag, color), _read_extrinsics(bag, depth)
     color_from_depth = None
     if color_from_shared is None or depth_from_shared is None:
-        text = "The file has no extrinsics, so depth and colour are taken to be aligned."
+        text = "The file has no extrinsics, so depth and color are taken to be aligned."
         listing.warn("calibration", text)
     elif not np.allclose(color_from_shared, depth_from_shared, atol=1e-6):
         color_from_depth = color_from_shared @ invert(depth_from_shared)
@@ -76,7 +76,7 @@ def _find_stream(bag: Bag, *kinds: str) -> tuple[str, str, str]:
         for topic in sorted(bag.topics):
             if match := re.fullmatch(IMAGE_TOPIC.format(kind), topic):
                 return topic, match[1], match[2]
-    raise InputError(f"{bag.path} has no {kinds[0].lower()} stream. Record with both depth and colour on.")
+    raise InputError(f"{bag.path} has no {kinds[0].lower()} stream. Record with both depth and color on.")
 
 
 def _read_camera(bag: Bag, stream: str) -> Calibration | None:

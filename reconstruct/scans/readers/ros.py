@@ -60,7 +60,7 @@ def read(path: Path, options: ScanOptions) -> Listing:
             FrameEntry(images, *cameras, pose, path, number, depth.stamp, color_from_depth)
         )
     if is_disconnected:
-        text = f"TF does not join {depth_frame} to {frame}, so depth and colour are taken to be aligned."
+        text = f"TF does not join {depth_frame} to {frame}, so depth and color are taken to be aligned."
         listing.warn("calibration", text)
     if pose_at is not None and all(entry.pose is None for entry in listing.entries):
         listing.warn("pose_source", f"The bag has no pose of {frame} at any image's time. It is tracked.")
@@ -93,7 +93,7 @@ def _choose_cameras(
         is_separate = given is None if color_from_depth is None else not _is_identity(color_from_depth)
         if is_separate:
             raise InputError(
-                f"{bag.path} {problem}, and depth and colour come from separate cameras. "
+                f"{bag.path} {problem}, and depth and color come from separate cameras. "
                 f"Give {flag} FX,FY,CX,CY, or record that camera_info topic too."
             )
         text = f"The bag {problem}, so the other camera's are used. If they differ, give {flag}."

@@ -55,7 +55,7 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         stamp = None if time is None else float(time[0])
         listing.entries.append(FrameEntry(images, camera, camera, pose, source, number, stamp))
     if (missing := max(depths) + 1 - first - len(video)) > 0:
-        text = f"rgb.mp4 ends {missing} frames before the depth does. Those have no colour."
+        text = f"rgb.mp4 ends {missing} frames before the depth does. Those have no color."
         listing.warn("frame_pairing", text)
     return listing
 

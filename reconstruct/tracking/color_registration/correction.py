@@ -148,7 +148,7 @@ class Correction:
         if self.convention.color_intrinsics:
             lens = f"the depth camera's focal length is {1 / summary.focal_scale:.3f} times the stated one"
         else:
-            lens = f"the colour camera's focal length is {summary.focal_scale:.3f} times the stated one"
+            lens = f"the color camera's focal length is {summary.focal_scale:.3f} times the stated one"
         findings = [
             lens,
             f"the principal points differ by ({x}, {y}) pixels",

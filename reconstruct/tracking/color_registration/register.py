@@ -40,7 +40,7 @@ from reconstruct.tracking.color_registration.samples import (
 
 ANCHORS_PER_FOLD = 6
 MISMATCH_MESSAGE = (
-    "do not match the photos under any calibration of the colour camera. "
+    "do not match the photos under any calibration of the color camera. "
     "Check that each photo belongs to its depth image, and that neither is mirrored or turned."
 )
 
@@ -62,7 +62,7 @@ def register_color(scan: Scan, typical_depth: float) -> RegisteredScan:
     plainly do not match their depth raise `InputError`, unless the user gave `--pairs stated`.
     """
     evidence = _Evidence(scan, typical_depth)
-    sensors = track(_group_by_sensor(scan), "Checking colour against depth")
+    sensors = track(_group_by_sensor(scan), "Checking color against depth")
     estimates = [estimate for frames in sensors for estimate in evidence.estimate(frames)]
     if not estimates:
         if not is_unregistered(evidence.samples):
@@ -98,10 +98,10 @@ def _group_by_sensor(scan: Scan) -> list[list[int]]:
 
 def _name_photos(frames: Sequence[int], total: int) -> str:
     if len(frames) == total:
-        return "Colour"
+        return "Color"
     if len(frames) == 1:
-        return f"The colour of frame {frames[0]}"
-    return f"The colour of {len(frames)} frames from frame {frames[0]} on"
+        return f"The color of frame {frames[0]}"
+    return f"The color of {len(frames)} frames from frame {frames[0]} on"
 
 
 class _Evidence:

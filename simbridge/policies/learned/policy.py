@@ -52,7 +52,7 @@ class TrainedPolicy:
         if kind == "rgb" and value.dtype != np.uint8:
             raise InputError(f"{name} holds {value.dtype}. Give uint8 levels.")
         if kind == "depth" and value.dtype.kind != "f":
-            raise InputError(f"{name} holds {value.dtype}. Give metres, as floats.")
+            raise InputError(f"{name} holds {value.dtype}. Give meters, as floats.")
         if name == "tool_pose" and abs(np.linalg.norm(value[3:]) - 1) > 0.01:
             pose = value.round(3).tolist()
             raise InputError(f"tool_pose is {pose}. Give x, y, z and a unit xyzw quaternion.")

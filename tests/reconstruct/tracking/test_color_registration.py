@@ -116,7 +116,7 @@ def test_a_scan_without_poses_is_registered_and_tracked(unregistered):
 @pytest.mark.parametrize(
     ("sensor", "whose", "pose_sources"),
     [
-        (Sensor(color_focal_scale=1.6), "colour", [None, "track"]),
+        (Sensor(color_focal_scale=1.6), "color", [None, "track"]),
         (Sensor(depth_focal_scale=1.07), "depth", [None]),
         (Sensor(depth_focal_scale=1 / 1.6), "depth", ["track"]),
     ],

@@ -22,7 +22,7 @@ def remove(folder, pattern):
         ("*", "is empty"),
         ("*.depth.png", "depth"),
         ("camera-intrinsics.txt", "intrinsics"),
-        ("*.color.png", "colour"),
+        ("*.color.png", "color image"),
     ],
 )
 def test_an_incomplete_scan_is_refused_for_what_it_lacks(tmp_path, scan, lost, words):

@@ -149,7 +149,7 @@ def test_a_slow_policy_has_time_by_default_and_a_short_horizon_is_named(bare_sce
     ("space", "act", "cause"),
     [
         ("joint_position", lambda seen: [*np.degrees(seen["joint_positions"]), 0], "look like degrees"),
-        ("tool_pose", lambda seen: [*1000 * seen["tool_pose"][:3], *seen["tool_pose"][3:], 0], "millimetres"),
+        ("tool_pose", lambda seen: [*1000 * seen["tool_pose"][:3], *seen["tool_pose"][3:], 0], "millimeters"),
         ("tool_delta", lambda seen: [0] * 6 + [100], "gripper is 100"),
         ("tool_delta", lambda seen: [0, 0, 1.2, 0, 0, 0, 1.1], ""),
     ],

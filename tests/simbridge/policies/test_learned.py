@@ -84,7 +84,7 @@ def test_moves_give_the_actions_back(space, axes):
     [
         ("rgb_wrist", np.zeros((3, 32, 32), np.uint8), r"shape \(3, 32, 32\)"),
         ("rgb_wrist", np.zeros((32, 32, 3)), "uint8"),
-        ("depth_wrist", np.zeros((32, 32), np.uint16), "metres"),
+        ("depth_wrist", np.zeros((32, 32), np.uint16), "meters"),
         ("tool_pose", np.zeros(7), "unit xyzw"),
         ("gripper", [np.nan], "NaN"),
         ("points", None, "has no 'points'"),

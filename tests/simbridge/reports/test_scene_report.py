@@ -127,7 +127,7 @@ def test_a_bare_scene_says_what_it_lacks(empty):
     page = report(empty, scan_cameras=[])
     assert "no movable object" in page.section("objects").text
     assert "no robot" in page.section("robot").text
-    assert "too few colour frames" in page.section("fidelity").text
+    assert "too few color frames" in page.section("fidelity").text
     assert [value.text for value in page.all("dd")].count("not measured") == 2
     assert "None" not in page.text
     assert measure_color_fraction(page.all("image")[0].pixels, scenes.GREY) > 0.3
