@@ -23,6 +23,9 @@ MIN_JOINED_SPAN, MIN_HINGE_SPAN = 0.7, 0.85
 MAX_WALL_GAP_M = 0.07
 MAX_WALL_GAP, MIN_WALL_LENGTH = 0.45, 0.6  # Both are shares of the container's width.
 MAX_WALL_THICKNESS = 0.05  # The thickest wall, as a share of the container's width.
+MAX_UNDERSIDE_NORMAL_Z = -0.3
+MIN_UNDERSIDE_SHARE = 0.25  # The share of a container's base that faces downward.
+MAX_BASE_HEIGHT = 0.5  # The highest base, as a share of the container's height.
 
 MAX_PLANAR_GAP_M, MAX_CURVED_GAP_M = 0.15, 0.06
 MIN_GAP_VOXELS = 2.5  # Faces that are nearer touch, and the masks have already judged them.
@@ -120,6 +123,8 @@ def _find_host(
         return None
     if (container := find_container(clusters, label, votes)) is not None:
         return container
+    if len(neighbors) == 1 and _is_base_of(clusters, label, neighbors[0]):
+        return nearest
     for host in neighbors:
         if _meet_at_convex_edge(clusters, label, host) or is_open_lid(clusters, label, host, contacts):
             return host
@@ -297,6 +302,20 @@ def _is_wall_of(clusters: Clusters, label: int, host: int) -> bool:
         return False  # The cluster is a whole container, and the other stands beside it.
     is_long = enclosing_rectangle(points[:, :2])[1][0] > MIN_WALL_LENGTH * width
     return is_long and _measure_span(points[gaps < MAX_WALL_GAP * width], points) > MIN_JOINED_SPAN
+
+
+def _is_base_of(clusters: Clusters, label: int, host: int) -> bool:
+    """Return whether a cluster is the tapering base of the container `host`, such as a bowl's unglazed foot.
+
+    Such a base lies wholly under the container and faces downward. Contents and pedestals do not.
+    """
+    surface, part, rows = clusters.surface, clusters.members[label], clusters.members[host]
+    if np.mean(surface.normals[part, 2] < MAX_UNDERSIDE_NORMAL_Z) < MIN_UNDERSIDE_SHARE:
+        return False
+    points, container = surface.vertices[part], surface.vertices[rows]
+    if points[:, 2].max() > MAX_BASE_HEIGHT * container[:, 2].max() or not is_concave(surface, rows):
+        return False
+    return bool(distance_outside_hull(convex_hull_2d(container[:, :2]), points[:, :2]).max() < 0)
 
 
 def is_open_lid(clusters: Clusters, label: int, host: int, contacts: Contacts) -> bool:
