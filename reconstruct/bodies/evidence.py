@@ -1,4 +1,4 @@
-"""What the frames observed around one object: which space is empty, and which surface was never seen."""
+"""Query the depth frames around one object for free space and for surface that no camera saw."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -54,7 +54,7 @@ EPOCH_SECONDS = (1e9, 2e9)
 
 
 class FrameKeys(NamedTuple):
-    """For each stream, such as color or depth, its files keyed by timestamp or frame counter."""
+    """The files of each stream, such as color or depth, keyed by timestamp or frame counter."""
 
     streams: list[dict[float, Path]]
     are_times: bool  # Whether the keys are seconds. Otherwise they are counters.

@@ -79,7 +79,7 @@ class PoseColumns:
 
     @property
     def key_kind(self) -> str | None:
-        """What identifies the rows: "time", "frame", or None if only their order does."""
+        """The kind of key that identifies each row: "time", "frame", or None if the rows have no key."""
         return next((name for name in ("time", "frame") if name in self.indices), None)
 
     def read_keys(self, rows: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What the actuator and contact fits share: estimates with intervals, and validation on held-out data."""
+"""Estimates with intervals, and validation on held-out data, for the actuator and contact fits."""
 
 import logging
 from collections.abc import Sequence

@@ -54,7 +54,7 @@ def untrained_scene(scan):
 
 @pytest.fixture(scope="module")
 def scene_from_all_frames(scan):
-    """Its scan is a copy whose name is not valid UTF-8."""
+    """The scene is built from a copy of the scan whose name is not valid UTF-8."""
     renamed = shutil.copytree(scan, scan.parent / os.fsdecode(b"caf\xe9"))
     return build(renamed, scan.parent / "all frames", "shorter")
 

@@ -1,4 +1,4 @@
-"""What a notebook user sees after a typing error, or when reusing a scene from an earlier cell."""
+"""Test the errors that a notebook user gets for a mistyped name or an outdated scene object."""
 
 from contextlib import closing
 
