@@ -1,4 +1,4 @@
-"""Inpaint what moving an object reveals: the support under and behind it, and its own unseen sides."""
+"""Inpaint what moving an object reveals: the support under and behind it."""
 
 import numpy as np
 from scipy import ndimage
@@ -10,10 +10,9 @@ from cuda_kernels.views import Views
 from reconstruct.core.pinhole import make_centered_intrinsics
 from reconstruct.core.surface_points import SurfacePoints
 from reconstruct.core.transforms import look_at
-from reconstruct.scene.splat_operations import interpolate_colors, make_disc_splats
-from reconstruct.splats.initialization import average_by_cell
+from reconstruct.scene.splat_operations import make_disc_splats
 
-DISC_SPACING_VOXELS, LINING_DEPTH_VOXELS = 1.5, 0.75
+DISC_SPACING_VOXELS = 1.5
 MAX_LINING_DISCS = 6000
 
 CONTEXT_MARGINS = 3.0  # Colors are sampled up to this many margins around the object,
@@ -24,14 +23,6 @@ PATCH_DEPTH_VOXELS = 0.25  # The inpainted discs lie this far under the support'
 def _choose_disc_spacing(body: SurfacePoints, voxel: float) -> float:
     budget_spacing = body.spacing * max(np.sqrt(len(body.points) / MAX_LINING_DISCS), 1)
     return max(DISC_SPACING_VOXELS * voxel, budget_spacing)
-
-
-def make_lining(body: SurfacePoints, splats: Gaussians, voxel: float) -> Gaussians:
-    """Return opaque disc splats just inside an object's surface, colored like the nearest of `splats`."""
-    spacing = _choose_disc_spacing(body, voxel)
-    points, normals = average_by_cell(body.points, body.normals, np.full(len(body.points), spacing))[:2]
-    centers = points - LINING_DEPTH_VOXELS * voxel * normals
-    return make_disc_splats(centers, normals, interpolate_colors(splats, points), 0.55 * spacing)
 
 
 class SupportInpainting:

@@ -9,8 +9,9 @@ from scipy.spatial import KDTree
 from cuda_kernels.gaussians import Gaussians, concatenate
 from reconstruct.core.surface_points import SurfacePoints
 from reconstruct.scene.splat_operations import find_nearest_colors, get_splat_colors, select_splats
-from reconstruct.splats.inpainting import SupportInpainting, make_lining
+from reconstruct.splats.inpainting import SupportInpainting
 from reconstruct.splats.lighting import StaticShadows
+from reconstruct.splats.lining import make_lining
 
 SPLAT_REACH_VOXELS = 4.0  # Training moves splats up to this far from the fused surface.
 COLUMN_REACH_VOXELS = 12.0  # Splats move this far along the line of sight if all photos are from above.

@@ -29,7 +29,7 @@ from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.triangles import Triangles, write_obj
 from reconstruct.scene.writer import RigidBody
 from reconstruct.segmentation.instances import Instance, make_instance
-from reconstruct.splats.inpainting import make_lining
+from reconstruct.splats.lining import make_lining
 from reconstruct.splats.separation import COLUMN_REACH_VOXELS
 from simbridge.editing.draft import Draft
 from simbridge.editing.extraction import background, remainders, selection
