@@ -15,14 +15,13 @@ from reconstruct.assets.urdf_import import import_urdf, scale_urdf
 from reconstruct.bodies.booleans import unite_meshes
 from reconstruct.bodies.convex_decomposition import decompose_convex
 from reconstruct.bodies.rigid_bodies import make_rigid_body
-from reconstruct.building.build import build
 from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.transforms import make_pose, transform_points
 from reconstruct.runtime.config_files import resolve_config_path
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Part, SceneObject
 from reconstruct.scene.mass_properties import combine_inertials, read_link_inertial, scale_mass_range
-from reconstruct.scene.reader import MANIFEST_NAME, read_convex_pieces, read_manifest
+from reconstruct.scene.reader import read_convex_pieces
 from reconstruct.scene.splat_ply import write_ply
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.urdf import Urdf, read_float_attribute, read_urdf
@@ -30,6 +29,7 @@ from reconstruct.scene.writer import write_object
 from simbridge.editing.draft import Draft
 from simbridge.editing.reshaping import FLAT_BASE_TOLERANCE_M, write_new_object
 from simbridge.editing.schema import Addition
+from simbridge.editing.second_scan import open_second_scan
 from simbridge.editing.values import check_joint_positions, copy_object_files
 
 SPLATS_PER_OBJECT = 12_000
@@ -52,11 +52,8 @@ def import_object(draft: Draft, addition: Addition, file: Path) -> SceneObject:
         with report_if_slow(f"Making {addition.name} from {tree.path.name}"):
             return _import_urdf(draft, addition, scale_urdf(tree, addition.scale) if addition.scale else tree)
     path = resolve_config_path(file, str(addition.scan))
-    if (path / MANIFEST_NAME).is_file():
-        return _import_from_scene(draft, addition, path, path)
-    with tempfile.TemporaryDirectory() as folder:
-        scene = build(path, Path(folder, "scene"), draft.manifest.built_from.quality)
-        return _import_from_scene(draft, addition, scene, path)
+    with open_second_scan(draft, path) as second:
+        return _import_from_scene(draft, addition, second, path)
 
 
 def _import_meshes(draft: Draft, name: str, meshes: list[trimesh.Trimesh], source: Path) -> SceneObject:
@@ -125,16 +122,16 @@ def _import_urdf(draft: Draft, addition: Addition, tree: Urdf) -> SceneObject:
     return entry.model_copy(update=changes)
 
 
-def _import_from_scene(draft: Draft, addition: Addition, scene: Path, source: Path) -> SceneObject:
+def _import_from_scene(draft: Draft, addition: Addition, scene: Draft, source: Path) -> SceneObject:
     """Copy an object from another scene: the named one, or by default the largest scanned one."""
-    entries = {entry.name: entry for entry in read_manifest(scene).objects}
+    entries = {entry.name: entry for entry in scene.manifest.objects}
     if not entries:
         raise InputError(f"{source} shows no movable object. Scan it from all sides, alone on a table.")
     if addition.object is not None and addition.object not in entries:
         raise InputError(f"In {source}: {unknown_name_error('object', addition.object, entries)}")
     draft.require_unused_name(addition.name)
     entry = entries[addition.object or next(iter(entries))]
-    return copy_object_files(entry, scene, draft.folder, addition.name)
+    return copy_object_files(entry, scene.folder, draft.folder, addition.name)
 
 
 def _check_size(size: np.ndarray, source: Path) -> None:
