@@ -17,11 +17,12 @@ NUMPY_TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int"
 NUMPY_TYPES |= {"float": "f4", "double": "f8"}
 
 
-def _list_property_names(rest_count: int) -> list[str]:
+def _list_property_names(rest_count: int, has_marks: bool) -> list[str]:
     counts = {"f_dc": 3, "f_rest": 3 * rest_count}
     color = [f"{name}_{index}" for name, count in counts.items() for index in range(count)]
     shape = [f"scale_{index}" for index in range(3)] + [f"rot_{index}" for index in range(4)]
-    return ["x", "y", "z", "nx", "ny", "nz", *color, "opacity", *shape]
+    standard = ["x", "y", "z", "nx", "ny", "nz", *color, "opacity", *shape]
+    return [*standard, "inferred"] if has_marks else standard
 
 
 def write_ply(path: Path, gaussians: Gaussians) -> None:
@@ -35,7 +36,10 @@ def write_ply(path: Path, gaussians: Gaussians) -> None:
         splats.log_scales,
         torch.nn.functional.normalize(splats.wxyz, dim=1),
     ]
-    fields = [(name, "<f4") for name in _list_property_names(splats.sh_rest.shape[1])]
+    has_marks = splats.inferred is not None
+    if has_marks:
+        columns.append(splats.is_inferred()[:, None].float())
+    fields = [(name, "<f4") for name in _list_property_names(splats.sh_rest.shape[1], has_marks)]
     write_vertices(path, torch.cat(columns, dim=1).numpy().astype("<f4").ravel().view(fields))
 
 
@@ -53,15 +57,18 @@ def read_ply(path: Path) -> Gaussians:
     vertices = read_vertices(path, advice)
     names = vertices.dtype.names or ()
     rest_count = sum(name.startswith("f_rest_") for name in names) // 3
-    fields = [(name, "<f4") for name in _list_property_names(rest_count)]
+    has_marks = "inferred" in names
+    fields = [(name, "<f4") for name in _list_property_names(rest_count, has_marks)]
     if rest_count not in SH_REST_COUNTS or vertices.dtype != np.dtype(fields):
         raise InputError(f"{path} does not have the properties of Gaussian splats. {advice}")
     table = torch.from_numpy(vertices.view("<f4").reshape(len(vertices), len(names)))
     if not table.isfinite().all():
         raise InputError(f"{path} holds values that are not finite. {advice}")
-    means, _, dc, rest, opacity, scales, wxyz = table.split([3, 3, 3, 3 * rest_count, 1, 3, 4], dim=1)
+    widths = [3, 3, 3, 3 * rest_count, 1, 3, 4, int(has_marks)]
+    means, _, dc, rest, opacity, scales, wxyz, marks = table.split(widths, dim=1)
     rest = rest.reshape(len(table), 3, rest_count).transpose(1, 2)
-    return Gaussians(means, scales, wxyz, opacity[:, 0], dc, rest).map(torch.Tensor.contiguous)
+    inferred = marks[:, 0] > 0 if has_marks else None
+    return Gaussians(means, scales, wxyz, opacity[:, 0], dc, rest, inferred).map(torch.Tensor.contiguous)
 
 
 def read_vertices(path: Path, advice: str, max_count: float = math.inf) -> np.ndarray:

@@ -10,22 +10,17 @@ import cv2
 import numpy as np
 import torch
 
-from reconstruct.core.errors import InputError
-from reconstruct.runtime.progress import console
+from reconstruct.runtime.weights import PretrainedWeights, WeightsUnavailableError, read_transformers_model
 
-MODEL_ID = "facebook/sam2.1-hiera-tiny"
-MODEL_FILES = ("config.json", "model.safetensors")
-WEIGHTS_VARIABLE = "SIMBRIDGE_SAM_WEIGHTS"
+SAM_WEIGHTS = PretrainedWeights(
+    "SAM 2.1", "facebook/sam2.1-hiera-tiny", 149, "SIMBRIDGE_SAM_WEIGHTS", "--sam-weights"
+)
 # The model was trained at 1024 pixels. Crops of a 640-pixel frame hold no more detail than this size keeps,
 # and it takes a quarter of the time and memory.
 INPUT_SIDE_PIXELS = 512
 IMAGENET_MEAN, IMAGENET_STD = np.array([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)], np.float32)
 PROMPTS_PER_BATCH = 8
 STABILITY_MARGIN = 1.0  # Stability compares the masks at logit thresholds of plus and minus this value.
-
-
-class WeightsUnavailableError(RuntimeError):
-    """The weights could not be downloaded, or the downloaded ones could not be read."""
 
 
 @dataclass(frozen=True)
@@ -40,22 +35,14 @@ class Sam:
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         from transformers import Sam2Config, Sam2Model
-        from transformers.utils import logging
 
-        logging.set_verbosity_error()  # This hides a notice about the checkpoint's unused video layers.
-        logging.disable_progress_bar()
         config: Any = Sam2Config.from_pretrained(folder)
         config.vision_config.backbone_feature_sizes = [
             [INPUT_SIDE_PIXELS // stride] * 2 for stride in (4, 8, 16)
         ]
         config.prompt_encoder_config.image_size = INPUT_SIDE_PIXELS
-        loaded: Any = Sam2Model.from_pretrained(
-            folder, config=config, use_safetensors=True, output_loading_info=True
-        )
-        model, report = loaded
-        if report["missing_keys"] or not all(weights.isfinite().all() for weights in model.parameters()):
-            raise ValueError("some weights are missing or not finite")
-        self._model, self._device = model.to(device).eval(), device
+        self._model = read_transformers_model(Sam2Model, folder, config=config).to(device)
+        self._device = device
 
     @classmethod
     def load(cls, folder: Path | None, device: torch.device) -> Self:
@@ -65,18 +52,7 @@ class Sam:
             InputError: If `folder` does not hold usable weights.
             WeightsUnavailableError: If the download fails, or the cached weights are damaged.
         """
-        source = folder or _download_weights()
-        try:
-            return cls(source, device)
-        except Exception as error:  # Damaged files raise errors of many kinds.
-            cause = str(error).partition("\n")[0][:120].rstrip(".")
-            if folder is not None:
-                raise InputError(
-                    f"The SAM 2.1 weights in {folder} cannot be read ({cause}). Copy them again."
-                ) from error
-            raise WeightsUnavailableError(
-                f"its downloaded weights are damaged. `hf download {MODEL_ID} --force-download` replaces them"
-            ) from error
+        return SAM_WEIGHTS.load(folder, lambda source: cls(source, device))
 
     @torch.inference_mode()
     def predict(
@@ -117,14 +93,7 @@ class Sam:
 
 def check_weights_folder(given: str | os.PathLike[str] | None) -> Path | None:
     """Return the folder that the user chose for the weights, by argument or environment variable, if any."""
-    given = given or os.environ.get(WEIGHTS_VARIABLE)
-    if not given:
-        return None
-    folder = Path(given).expanduser()
-    for name in MODEL_FILES:
-        if not (folder / name).is_file():
-            raise InputError(f"{folder} has no {name}. Give a folder that holds the files of {MODEL_ID}.")
-    return folder
+    return SAM_WEIGHTS.check_folder(given)
 
 
 def can_load_weights(given: str | os.PathLike[str] | None) -> bool:
@@ -134,20 +103,3 @@ def can_load_weights(given: str | os.PathLike[str] | None) -> bool:
     except WeightsUnavailableError:
         return False
     return True
-
-
-def _download_weights() -> Path:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    cached = [try_to_load_from_cache(MODEL_ID, name) for name in MODEL_FILES]
-    if all(isinstance(path, str) for path in cached):
-        return Path(str(cached[0])).parent
-    console.print(f"Downloading {MODEL_ID} (149 MB, once).")
-    try:
-        paths = [Path(hf_hub_download(MODEL_ID, name)) for name in MODEL_FILES]
-    except Exception as error:  # The network and the disk raise errors of many kinds.
-        raise WeightsUnavailableError(
-            f"its weights could not be downloaded. Connect to the network, or give --sam-weights a copy of "
-            f"{MODEL_ID}"
-        ) from error
-    return paths[0].parent

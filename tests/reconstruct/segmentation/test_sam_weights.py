@@ -12,8 +12,9 @@ from huggingface_hub import hf_hub_download
 
 import reconstruct
 from reconstruct.config import BuildConfig
+from reconstruct.runtime.weights import MODEL_FILES
 from reconstruct.scene.reader import read_manifest
-from reconstruct.segmentation.sam import MODEL_FILES, MODEL_ID, Sam, check_weights_folder
+from reconstruct.segmentation.sam import SAM_WEIGHTS, Sam, check_weights_folder
 from simbridge.building.build import is_up_to_date
 from tests.reconstruct.stages import block, orbit, table, write_scan
 from tests.simbridge.cli.commands import COMMAND
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def weights(tmp_path):
     for name in MODEL_FILES:
-        shutil.copyfile(hf_hub_download(MODEL_ID, name), tmp_path / name)
+        shutil.copyfile(hf_hub_download(SAM_WEIGHTS.hub_id, name), tmp_path / name)
     return tmp_path
 
 
@@ -45,7 +46,7 @@ def test_weights_come_from_a_folder_and_damaged_ones_are_refused(weights):
 
 @pytest.mark.parametrize("fault", ["could not be downloaded", "are damaged"])
 def test_without_usable_weights_a_build_uses_geometry_and_says_so(tmp_path, caplog, fault):
-    cache = tmp_path / "cache" / f"models--{MODEL_ID.replace('/', '--')}"
+    cache = tmp_path / "cache" / f"models--{SAM_WEIGHTS.hub_id.replace('/', '--')}"
     if fault == "are damaged":
         files = {"refs/main": "0" * 40} | {f"snapshots/{'0' * 40}/{name}": "{}" for name in MODEL_FILES}
         for name, text in files.items():
