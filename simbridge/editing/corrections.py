@@ -1,7 +1,7 @@
 """Apply corrections, from a TOML file or a dict, to a stored scene."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from simbridge.editing.draft import MAX_PLACED_OVERLAP_M, Draft, revise_scene
 from simbridge.editing.extraction.extract import extract_object
 from simbridge.editing.reshaping import merge_objects, split_object
 from simbridge.editing.robot import change_robot
-from simbridge.editing.schema import Corrections, Extract, Merge, Split
+from simbridge.editing.schema import Corrections, Extract, Merge, Reshaping, Split
 from simbridge.editing.values import apply_values, check_density, rename_and_record, to_measured_values
 from simbridge.scene import Scene, SceneLike, load_scene, resolve_scene_folder
 
@@ -55,7 +55,7 @@ def edit(scene: SceneLike, corrections: Mapping[str, Any] | Location, out: Locat
         else:
             earlier_warnings = draft.manifest.quality.warning_records
         try:
-            _apply_corrections(draft, changes, source)
+            apply_corrections(draft, changes, source)
         except InputError as error:
             raise InputError(f"{source}: {error}") from error
     for warning in draft.manifest.quality.warning_records:
@@ -87,8 +87,10 @@ def _to_toml_types(value: Any) -> Any:
     return fspath(value) if isinstance(value, PathLike) else value
 
 
-def _apply_corrections(draft: Draft, corrections: Corrections, file: Path) -> None:
-    _apply_reshapings(draft, [*corrections.merge, *corrections.split, *corrections.extract])
+def apply_corrections(draft: Draft, corrections: Corrections, file: Path) -> None:
+    """Apply corrections to a draft. Their paths are relative to `file`."""
+    for step in list_new_reshapings(draft, corrections):
+        apply_reshaping(draft, step)
     for old, change in corrections.objects.items():
         if change.name != old and change.name in corrections.objects:
             raise InputError(f"{old} is renamed {change.name}, which has its own table. Use two files.")
@@ -121,38 +123,50 @@ def _apply_corrections(draft: Draft, corrections: Corrections, file: Path) -> No
     draft.record_edits(placed=sorted({*draft.manifest.edits.placed, *moved}))
     with report_if_slow("Settling the objects"):
         _settle_and_check(draft, moved + [addition.name for addition in corrections.add])
+    change_robot_and_cameras(draft, corrections, file)
+
+
+def change_robot_and_cameras(draft: Draft, corrections: Corrections, file: Path) -> None:
     if corrections.robot is not None:
         change_robot(draft, corrections.robot, file)
     if corrections.cameras:
         change_cameras(draft, corrections.cameras)
 
 
-def _apply_reshapings(draft: Draft, steps: list[Merge | Split | Extract]) -> None:
-    """Apply new merges, splits and extractions. Steps that use an object yet to be extracted run last."""
-    pending = {step.model_dump_json(): step for step in steps}
-    pending = {text: step for text, step in pending.items() if text not in draft.manifest.edits.reshaped}
-    awaited = {step.name for step in pending.values() if isinstance(step, Extract)} - set(draft.entries)
-    postponed = []
-    for text, step in pending.items():
+def list_new_reshapings(draft: Draft, corrections: Corrections) -> list[Reshaping]:
+    """Return the merges, splits and extractions that the draft has not had yet, in the order they run."""
+    steps = {step.model_dump_json(): step for step in corrections.reshapings}
+    pending = [step for text, step in steps.items() if text not in draft.manifest.edits.reshaped]
+    return sort_reshapings(pending, draft.entries)
+
+
+def sort_reshapings(steps: list[Reshaping], existing_names: Iterable[str] = ()) -> list[Reshaping]:
+    """Sort steps by their `order`. Among equals, those that use an object yet to be extracted come last."""
+    awaited = {step.name for step in steps if isinstance(step, Extract)} - set(existing_names)
+    postponed: list[Reshaping] = []
+    for step in steps:
         if isinstance(step, Merge) and awaited & set(step.objects):
-            postponed.append(text)
+            postponed.append(step)
             awaited.add(step.name)
         elif isinstance(step, Split) and step.object in awaited:
-            postponed.append(text)
+            postponed.append(step)
             awaited.update(step.names)
-    for text in sorted(pending, key=lambda text: text in postponed):
-        step = pending[text]
-        if isinstance(step, Merge):
-            with report_if_slow(f"Merging {step.name}"):
-                merge_objects(draft, step)
-        elif isinstance(step, Split):
-            with report_if_slow(f"Splitting {step.object}"):
-                split_object(draft, step)
-        else:
-            with report_if_slow(f"Extracting {step.name}"):
-                low, high = extract_object(draft, step).tolist()
-            draft.record_edits(extracted=draft.manifest.edits.extracted | {text: (low, high)})
-        draft.record_edits(reshaped=[*draft.manifest.edits.reshaped, text])
+    return sorted(steps, key=lambda step: (step.order, step in postponed))
+
+
+def apply_reshaping(draft: Draft, step: Reshaping) -> None:
+    text = step.model_dump_json()
+    if isinstance(step, Merge):
+        with report_if_slow(f"Merging {step.name}"):
+            merge_objects(draft, step)
+    elif isinstance(step, Split):
+        with report_if_slow(f"Splitting {step.object}"):
+            split_object(draft, step)
+    else:
+        with report_if_slow(f"Extracting {step.name}"):
+            low, high = extract_object(draft, step).tolist()
+        draft.record_edits(extracted=draft.manifest.edits.extracted | {text: (low, high)})
+    draft.record_edits(reshaped=[*draft.manifest.edits.reshaped, text])
 
 
 def _settle_and_check(draft: Draft, placed_names: list[str]) -> None:

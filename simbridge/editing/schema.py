@@ -48,19 +48,24 @@ class ObjectChange(ObjectValues):
     drop: bool = False
 
 
-class Merge(ConfigModel):
+class OrderedStep(ConfigModel):
+    # A scene recognizes an applied step by its JSON, which must not depend on the step's place in a file.
+    order: int = Field(default=0, exclude=True)
+
+
+class Merge(OrderedStep):
     objects: list[str] = Field(min_length=2)
     name: Name
 
 
-class Split(ConfigModel):
+class Split(OrderedStep):
     object: str
     names: list[Name] = Field(min_length=2, max_length=2)
     axis: Literal["x", "y", "z"] = "z"
     at: float | None = None
 
 
-class Extract(ConfigModel):
+class Extract(OrderedStep):
     name: Name
     picture: int | None = None
     pixel: Annotated[list[int], Field(min_length=2, max_length=2)] | None = None
@@ -79,6 +84,9 @@ class Extract(ConfigModel):
         if self.box and not all(low <= abs(a - b) <= high for a, b in zip(*self.box, strict=True)):
             raise ValueError(f"give two opposite corners of a box whose sides are {low} to {high} meters")
         return self
+
+
+Reshaping = Merge | Split | Extract
 
 
 class Addition(ObjectValues):
@@ -153,3 +161,7 @@ class Corrections(ConfigModel):
     supports: dict[str, ContactValues] = Field(default_factory=dict)
     robot: RobotChange | None = None
     cameras: dict[CameraName, CameraChange] = Field(default_factory=dict)
+
+    @property
+    def reshapings(self) -> list[Reshaping]:
+        return [*self.merge, *self.split, *self.extract]
