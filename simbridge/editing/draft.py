@@ -153,7 +153,7 @@ def revise_scene(scene: Path, out: Path | None = None) -> Iterator[Draft]:
         with lock_output(scene):  # A copied scene without a receipt is adopted, and gets a new one.
             _list_scene_files(scene, read_manifest(scene), for_replacing=True)
     with open_atomic_output(out or scene, "scene") as claim:
-        manifest, made_from = copy_one_version(scene, claim.draft)
+        manifest, made_from = _copy_one_version(scene, claim.draft)
         draft = Draft(claim.draft, manifest)
         yield draft
         draft.manifest = finalize_scene(draft.folder, draft.manifest)
@@ -172,7 +172,7 @@ def finalize_scene(
     return draft.manifest
 
 
-def copy_one_version(scene: Path, folder: Path) -> tuple[Manifest, dict[str, Any]]:
+def _copy_one_version(scene: Path, folder: Path) -> tuple[Manifest, dict[str, Any]]:
     """Copy a scene's files, and return its manifest and the inputs that its receipt records.
 
     A scene that is only read is not locked, so the copy is repeated if another run replaces it meanwhile.

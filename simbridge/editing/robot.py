@@ -74,7 +74,7 @@ def _set_home(draft: Draft, change: RobotChange) -> None:
 
 
 def _move_base(draft: Draft, change: RobotChange) -> None:
-    """Move the base. Its pose counts as measured once both position and yaw are known."""
+    """Move the base. Its pose counts as measured once both position and yaw are known, unless `assumed`."""
     robot = draft.manifest.require_robot()
     known = robot.source != "assumed" or (change.position is not None and change.yaw_degrees is not None)
     # With x and y alone the robot stands on the main support. A third number is the z of its base's frame.
@@ -82,7 +82,9 @@ def _move_base(draft: Draft, change: RobotChange) -> None:
     above_underside = -load_robot_model(draft.folder, robot).foot_height if on_support else 0.0
     scene_from_base = apply_pose_change(np.array(robot.scene_from_base), change, above_underside)
     may_need_stand = on_support or (change.position is None and robot.stand_height_m is not None)
-    robot = move_robot_entry(robot, scene_from_base, "measured" if known else "assumed")
+    robot = move_robot_entry(
+        robot, scene_from_base, "measured" if known and not change.assumed else "assumed"
+    )
     with closing(World(draft.folder, draft.manifest, {ROBOT_NAME: robot})) as world:
         for body, entry in zip(world.objects, draft.manifest.objects, strict=True):
             points = world.client.find_closest_points(world.robot.body, body, 0.0)

@@ -112,6 +112,7 @@ class Addition(ObjectValues):
 
 class RobotChange(PoseChange):
     description: str | None = None
+    assumed: bool = False
     home: list[float] | None = None
     home_degrees: list[float] | None = None
     finger_friction: Annotated[PositiveFloat, Field(le=10)] | None = None
