@@ -13,6 +13,7 @@ from torch import Tensor
 from cuda_kernels.backends.interface import BackendUnavailableError, ceil_divide
 from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.installation import format_install_command
+from cuda_kernels.pixel_filter import FILTER_VARIANCE_PX2, filter_opacities
 from cuda_kernels.rasterize import Gradients
 from cuda_kernels.views import Rendering, Views
 
@@ -60,11 +61,14 @@ def render(gaussians: Gaussians, views: Views, *, background: Sequence[float] = 
     """Render every view. gsplat has no median depth, so `depth` is the mean depth along each ray."""
     leaves, device = gaussians.map(lambda tensor: tensor.detach().requires_grad_()), gaussians.device
     poses, intrinsics = to_gsplat_cameras(views, device)
-    opacities, size = leaves.opacity_logits.sigmoid(), (views.width, views.height)
+    size = (views.width, views.height)
     shape = (leaves.wxyz, leaves.log_scales.exp())
-    _, cameras, rows, radii, centers, depths, conics, _ = gsplat.fully_fused_projection(
-        leaves.means, None, *shape, poses, intrinsics, *size, packed=True, opacities=opacities
+    # Given the opacities, gsplat would cull by its own compensation, which is lower than ours.
+    options = {"eps2d": FILTER_VARIANCE_PX2, "calc_compensations": True, "packed": True}
+    _, cameras, rows, radii, centers, depths, conics, area_ratios = gsplat.fully_fused_projection(
+        leaves.means, None, *shape, poses, intrinsics, *size, **options
     )
+    opacities = filter_opacities(leaves.opacity_logits.sigmoid()[rows], area_ratios)
     rotations, eyes = poses[cameras, :3, :3], -(poses[:, :3, :3] * poses[:, :3, 3:]).sum(1)[cameras]
     harmonics = torch.cat([leaves.sh_dc[:, None], leaves.sh_rest], dim=1)[rows]
     colors = gsplat.spherical_harmonics(leaves.degree, leaves.means[rows] - eyes, harmonics) + 0.5
@@ -77,7 +81,7 @@ def render(gaussians: Gaussians, views: Views, *, background: Sequence[float] = 
     packing = {"packed": True, "n_images": len(views), "image_ids": cameras, "gaussian_ids": rows}
     _, keys, order = gsplat.isect_tiles(centers, radii, depths, TILE_PX, *grid, **packing)
     lists = (gsplat.isect_offset_encode(keys, len(views), *grid), order)
-    splats = (centers, conics, torch.cat(channels, dim=1), opacities[rows])
+    splats = (centers, conics, torch.cat(channels, dim=1), opacities)
     blended, opacity = gsplat.rasterize_to_pixels(*splats, *size, TILE_PX, *lists, packed=True, absgrad=True)
     color = (blended[..., :3] + (1 - opacity) * opacity.new_tensor(background)).permute(0, 3, 1, 2)
     u, v = (torch.arange(side, device=device) + 0.5 for side in size)

@@ -20,6 +20,7 @@ from cuda_kernels.known_answers.workload import (
     measure_max_error,
     measure_relative_error,
 )
+from cuda_kernels.pixel_filter import FILTER_VARIANCE_PX2, MIN_ALPHA, filter_opacities
 from cuda_kernels.rasterize import render, render_backward
 from cuda_kernels.views import Views
 
@@ -36,8 +37,6 @@ TILE_PX = 16
 STRIDE_PX = 5
 
 # These constants must match those in csrc/common/splat.h.
-DILATION_PX2 = 0.3
-MIN_ALPHA = 1 / 255
 MAX_ALPHA = 0.99
 MIN_TRANSMITTANCE = 1e-3
 MAX_RADIUS_SIGMAS = 3.33  # Beyond this, alpha is below MIN_ALPHA.
@@ -66,9 +65,11 @@ def render_lattice(gaussians: Gaussians, bodies: Tensor, view: Views, background
     pixels = cells[:, 1] * shape[1] + cells[:, 0]
 
     offsets = STRIDE_PX * cells - centers_px[splats]
-    conics = torch.linalg.inv(covariances[:, :2, :2] + DILATION_PX2 * torch.eye(2))
+    conics = torch.linalg.inv(covariances[:, :2, :2] + FILTER_VARIANCE_PX2 * torch.eye(2))
+    area_ratios = (covariances[:, :2, :2].det() * conics.det()).sqrt()
+    opacities = filter_opacities(gaussians.opacity_logits.sigmoid(), area_ratios)
     whitened = (conics[splats] * offsets[:, None]).sum(2)
-    alphas = gaussians.opacity_logits.sigmoid()[splats] * torch.exp(-0.5 * (whitened * offsets).sum(1))
+    alphas = opacities[splats] * torch.exp(-0.5 * (whitened * offsets).sum(1))
     alphas = torch.where(alphas >= MIN_ALPHA, alphas.clamp(max=MAX_ALPHA), 0)
     plane_depths = depths[splats] + (whitened * covariances[:, :2, 2][splats]).sum(1)
 
@@ -114,7 +115,7 @@ def _list_overlaps(
     centers_px: Tensor, covariances: Tensor, depths: Tensor, shape: torch.Size
 ) -> tuple[Tensor, Tensor]:
     """Return every splat index and lattice (column, row) that overlap, sorted by pixel and then depth."""
-    radii_px = MAX_RADIUS_SIGMAS * (covariances.diagonal(dim1=1, dim2=2)[:, :2] + DILATION_PX2).sqrt()
+    radii_px = MAX_RADIUS_SIGMAS * (covariances.diagonal(dim1=1, dim2=2)[:, :2] + FILTER_VARIANCE_PX2).sqrt()
     first = ((centers_px - radii_px) / STRIDE_PX).ceil().long().clamp(min=0)
     last = ((centers_px + radii_px) / STRIDE_PX).floor().long().minimum(torch.tensor(shape[::-1]) - 1)
     sides = (last - first + 1).clamp(min=0)

@@ -49,7 +49,9 @@ def render(parameters, bodies, pinhole, camera_from_body, width, height, backgro
     rows = [fx / z, zero, -fx * held_x / z, zero, fy / z, -fy * held_y / z, zero, zero, zero + 1]
     projected = torch.stack(rows, dim=1).reshape(-1, 3, 3) @ axes
     covariance = projected @ projected.mT  # of (u, v, depth)
-    conic = torch.linalg.inv(covariance[:, :2, :2] + 0.3 * torch.eye(2).double())
+    conic = torch.linalg.inv(covariance[:, :2, :2] + 0.1 * torch.eye(2).double())
+    ratio, own = (covariance[:, :2, :2].det() * conic.det()).sqrt(), opacity_logits.sigmoid()
+    peak = 1 / 255 + (own - 1 / 255) * ratio * (1 + 0.6 * own**2 * (1 - ratio))
 
     direction = functional.normalize((turn.mT @ centre[:, :, None])[..., 0], dim=1)
     basis = real_harmonics(direction, math.isqrt(sh_rest.shape[1] + 1) - 1)
@@ -58,7 +60,7 @@ def render(parameters, bodies, pinhole, camera_from_body, width, height, backgro
     v, u = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
     pixels = torch.stack([u.flatten(), v.flatten()], dim=1)
     offset = pixels[None] - torch.stack([fx * x / z + cx, fy * y / z + cy], dim=1)[:, None]
-    alpha = opacity_logits.sigmoid()[:, None] * torch.exp(-0.5 * ((offset @ conic) * offset).sum(2))
+    alpha = peak[:, None] * torch.exp(-0.5 * ((offset @ conic) * offset).sum(2))
     alpha = torch.where((alpha >= 1 / 255) & (z > 0.01)[:, None], alpha.clamp(max=0.99), 0)
     depth = z[:, None] + (offset @ conic @ covariance[:, :2, 2:])[..., 0]
 

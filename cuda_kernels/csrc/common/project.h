@@ -109,14 +109,32 @@ SB_INLINE Vec3<T> shade(const Rows& rows, const Placed<T>& p, const GaussianArra
           clamped_to(sum.z + 0.5f, 0.0f, kBrightest)};
 }
 
+// The pixel filter of Mip-Splatting (Yu et al. 2024): a splat is widened by the pixel's area, and its opacity falls
+// by the ratio of the two areas. cuda_kernels/pixel_filter.py explains the two corrections to that opacity.
+template <class T>
+struct Filtered {
+  T uu, vv, inverse_determinant;  // of the widened covariance
+  Vec3<T> area;                   // as long as the root of the determinant before widening
+  T ratio, gain, opacity;
+
+  SB_INLINE Filtered(const Placed<T>& p, T own_opacity) {
+    uu = dot(p.along_u, p.along_u) + kFilterVariance, vv = dot(p.along_v, p.along_v) + kFilterVariance;
+    // uu vv - uv uv, in a form that does not cancel for a long, thin splat.
+    area = cross(p.along_u, p.along_v);
+    inverse_determinant = 1.0f / (dot(area, area) + kFilterVariance * (uu + vv - kFilterVariance));
+    ratio = square_root(dot(area, area) * inverse_determinant);
+    gain = 1.0f + kOverlapGain * own_opacity * own_opacity * (1.0f - ratio);
+    opacity = kMinAlpha + (own_opacity - kMinAlpha) * ratio * gain;
+  }
+};
+
 // Fills in all but color and body. A NaN anywhere fails a comparison and so hides the splat.
 template <class T>
-SB_INLINE void outline(const Placed<T>& p, T opacity, const ProjectionInput& in, int view, T* splat) {
+SB_INLINE void outline(const Placed<T>& p, T own_opacity, const ProjectionInput& in, int view, T* splat) {
   const float* pinhole = in.pinholes + 4 * view;
-  const T uu = dot(p.along_u, p.along_u) + kDilation, vv = dot(p.along_v, p.along_v) + kDilation;
-  // uu vv - uv uv, in a form that does not cancel for a long, thin splat.
-  const Vec3<T> area = cross(p.along_u, p.along_v);
-  const T inverse_determinant = 1.0f / (dot(area, area) + kDilation * (uu + vv - kDilation));
+  const Filtered<T> filtered(p, own_opacity);
+  const T uu = filtered.uu, vv = filtered.vv, inverse_determinant = filtered.inverse_determinant;
+  const T opacity = filtered.opacity;
   splat[kConicUU] = vv * inverse_determinant;
   splat[kConicUV] = -dot(p.along_u, p.along_v) * inverse_determinant;
   splat[kConicVV] = uu * inverse_determinant;

@@ -5,7 +5,8 @@
 #include "portable.h"
 
 constexpr float kNearPlane = 0.01f;          // metres; half the closest distance that a wrist camera needs
-constexpr float kDilation = 0.3f;            // pixels squared, added to every splat as 3DGS viewers do
+constexpr float kFilterVariance = 0.1f;      // pixels squared: the Gaussian that stands for a pixel's area
+constexpr float kOverlapGain = 0.6f;         // a splat of opacity o absorbs as one of o (1 + 0.6 o^2) does spread thin
 constexpr float kFrustumMargin = 0.15f;      // of the image's size; the projection is linearised inside it
 constexpr float kMinAlpha = 1.0f / 255.0f;   // fainter than this, a splat does not touch a pixel
 constexpr float kMaxAlpha = 0.99f;           // keeps 1 / (1 - alpha) finite in the backward pass

@@ -18,7 +18,7 @@ SB_INLINE bool all_outside(const ProjectionInput& in, int view) {
   const Placed<Lanes> p = place(rows, ball, in, view);
   const auto beyond = [](Lanes center, Vec3<Lanes> along, int side) {
     const Lanes gap = at_least(-center, center - float(side - 1)) - 1.0f;
-    return bits_of(gap > 0.0f) & bits_of(gap * gap > 2.0f * kMostReach * (dot(along, along) + kDilation));
+    return bits_of(gap > 0.0f) & bits_of(gap * gap > 2.0f * kMostReach * (dot(along, along) + kFilterVariance));
   };
   const float* pinhole = in.pinholes + 4 * view;
   return (bits_of(p.center.z < 0.5f * kNearPlane) | beyond(pinhole[0] * p.ray_x + pinhole[2], p.along_u, in.width) |

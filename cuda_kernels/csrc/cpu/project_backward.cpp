@@ -32,7 +32,8 @@ void group_backward(const ProjectionInput& in, const Layout& layout, RowRange ro
     splat.read(splats, {layout.first_splat(view) + rows.first, kLanes});
     group.read_colors();
     const Placed<Lanes> p = place(ColumnRows(), shape, group.input, view);
-    const Vec3<Lanes> d_color = add_outline_gradient(p, splat.values, m.values, in.pinholes + 4 * view, sum);
+    const Vec3<Lanes> d_color =
+        add_outline_gradient(p, shape.opacity, splat.values, m.values, in.pinholes + 4 * view, sum);
     shade_backward(ColumnRows(), p, group.input.gaussians.sh_rest, d_color, seen, sum);
   }
   GaussianColumns<kRest> gradients;

@@ -27,7 +27,8 @@ SB_INLINE void gaussian_backward(const ProjectionInput& in, const Footprint* foo
     float splat[kSplatFloats];
     Footprint(footprints[at]).unpack(splat);
     const Placed<float> p = place(row, shape, in, view);
-    shade_backward(row, p, rest, add_outline_gradient(p, splat, m.values, in.pinholes + 4 * view, sum), true, sum);
+    const Vec3<float> d_color = add_outline_gradient(p, shape.opacity, splat, m.values, in.pinholes + 4 * view, sum);
+    shade_backward(row, p, rest, d_color, true, sum);
   }
   float* const d_sh_rest = out.gradients.sh_rest;
   out.gradients.sh_rest = rest;
