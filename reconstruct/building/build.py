@@ -21,6 +21,7 @@ from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.previous import REVISED_KEY, PreviousScene, read_previous_scene
 from reconstruct.scene.writer import write_manifest
 from reconstruct.splats.importing import read_external_ply
+from reconstruct.splats.perceptual import DINO_WEIGHTS, load_dino
 from reconstruct.splats.presets import get_quality_preset
 from reconstruct.splats.training import choose_rasterizer
 from reconstruct.stages.segmentation import check_segmenter
@@ -88,6 +89,8 @@ def check_config(config: BuildConfig) -> torch.device:
     if config.splats is not None:
         read_external_ply(Path(config.splats).expanduser())
     choose_rasterizer(config.rasterizer, device)
+    if DINO_WEIGHTS.check_folder():  # Refuse damaged weights before training, not after it.
+        load_dino()
     return device
 
 

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-# The codes that editing and rebuilding act on. docs/scene-format.md lists all codes.
+# The codes that editing, rebuilding and grading act on. docs/scene-format.md lists all codes.
 UNSTABLE_OBJECT = "unstable_object"
 COARSE_COLLISION = "coarse_collision"
 ROBOT_PLACEMENT = "robot_placement"
+NO_PERCEPTUAL_DISTANCE = "no_perceptual_distance"
 
 
 @dataclass(frozen=True)

@@ -215,6 +215,15 @@ class StoredWarnings(Record):
     warning_records: list[BuildWarning] = []
 
 
+class InferredShare(Record):
+    """How much of a policy camera's images shows something that no photo of the scan saw."""
+
+    camera: str
+    shares: dict[str, float]  # By moment of an episode: "start", "grasp" and "end".
+    mostly: Literal["object", "support", "surroundings"]  # What most of those pixels show.
+    object: str | None = None  # The object's name, if they mostly show one.
+
+
 class Quality(Record):
     """Rendering metrics on held-out color frames. They are None if the scan has too few frames."""
 
@@ -224,6 +233,9 @@ class Quality(Record):
     median_depth_error_m: float | None = None
     workspace_psnr_db: float | None = None  # The aligned PSNR over the workspace's pixels only.
     workspace_depth_error_m: float | None = None
+    perceptual_distance: float | None = None  # Between DINOv2 features, on the aligned frames.
+    workspace_perceptual_distance: float | None = None
+    inferred: list[InferredShare] = Field(default=[], exclude_if=lambda cameras: not cameras)
     splat_count: int = 0
     warning_records: list[BuildWarning] = Field(default=[], exclude_if=lambda records: not records)
 
@@ -268,6 +280,7 @@ class Provenance(Record):
     splats: str | None = None  # The name of the splat file, if the splats were imported.
     segmenter: Literal["sam2", "masks", "geometry"] = "geometry"  # What segmented the objects.
     color_registration: ColorRegistration | None = None  # None if the stated calibration was kept.
+    marks_inferred: bool = False  # Whether the build marked the splats that it guessed.
 
 
 class Edits(Record):

@@ -80,7 +80,7 @@ def train_splats(
     separated = separate_splats(trainer.splats, layout.surface_points, voxel, shadows)
     views = [_remove_photo_shadows(view, separated, shadows) for view in views]
     separated = resume(separated, views, 1.0 if config.hold_out else MEASURE_AT_SHARE, "Refining splats")
-    quality = measure_quality(separated, shadows, frames.references, color, layout.workspace)
+    quality = measure_quality(separated, shadows, frames, color, layout.workspace)
     if not config.hold_out:
         views += [_remove_photo_shadows(view, separated, shadows) for view in held_out]
         covered = separated.extend_background(cover_depth_gaps(separated.splats, views, depth))
@@ -96,7 +96,7 @@ def import_splats(path: Path, fusion: FusedScan, layout: RigidBodies, device: to
     splats = align_splats(imported, path, frames.training, fused.whole, fusion.scene_from_scan, device)
     shadows, color = _estimate_shadows(fused, layout), compute_mean_color(frames.training)
     separated = separate_splats(splats, layout.surface_points, fused.resolution.voxel, shadows)
-    quality = measure_quality(separated, shadows, frames.references, color, layout.workspace)
+    quality = measure_quality(separated, shadows, frames, color, layout.workspace)
     return SplatResult(separated, color, shadows.light, quality, warnings)
 
 

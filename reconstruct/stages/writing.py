@@ -47,7 +47,9 @@ def write_scene(
         scan_cameras=_choose_scan_cameras(fusion.frames.training),
         held_out_cameras=_write_photos(folder, fusion.frames.references),
         quality=result.quality.model_copy(update={"splat_count": len(splats)}),
-        built_from=fusion.built_from.model_copy(update={"segmenter": segmentation.source}),
+        built_from=fusion.built_from.model_copy(
+            update={"segmenter": segmentation.source, "marks_inferred": True}
+        ),
     )
     return manifest.with_warnings(*warnings, *result.warnings)
 

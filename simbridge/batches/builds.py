@@ -190,6 +190,7 @@ def _add_scene_metrics(config: BuildConfig, outcome: StepOutcome) -> StepOutcome
         outcome,
         objects=len(manifest.objects),
         psnr_db=manifest.quality.psnr_db,
+        perceptual_distance=manifest.quality.perceptual_distance,
         grade=str(grade_scene(config.out, manifest).level),
         warnings=manifest.quality.warnings,
     )

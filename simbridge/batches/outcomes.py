@@ -25,6 +25,7 @@ class StepOutcome:
     seconds: float = 0.0
     objects: int | None = None
     psnr_db: float | None = None
+    perceptual_distance: float | None = None
     grade: str | None = None
     warnings: list[str] = field(default_factory=list)
 

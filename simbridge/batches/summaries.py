@@ -58,13 +58,14 @@ def is_summary_file(path: Path) -> bool:
 
 def format_outcome_table(outcomes: Sequence[StepOutcome]) -> str:
     width = max(len("scan"), *(len(outcome.name) for outcome in outcomes))
-    lines = [f"{'scan':<{width}}  {'status':<11}  {'time':>7}  objects  {'PSNR':>7}  grade"]
+    lines = [f"{'scan':<{width}}  {'status':<11}  {'time':>7}  objects  {'PSNR':>7}  perceptual  grade"]
     for outcome in outcomes:
         seconds = f"{outcome.seconds:.0f} s" if outcome.seconds else ""
         objects = "" if outcome.objects is None else outcome.objects
         psnr = f"{outcome.psnr_db:.1f} dB" if outcome.psnr_db else ""
         line = f"{outcome.name:<{width}}  {outcome.status:<11}  {seconds:>7}  {objects:>7}  {psnr:>7}"
-        lines.append(f"{line}  {outcome.grade or ''}".rstrip())
+        distance = "" if outcome.perceptual_distance is None else f"{outcome.perceptual_distance:.3f}"
+        lines.append(f"{line}  {distance:>10}  {outcome.grade or ''}".rstrip())
     return "\n".join([*lines, format_status_counts(outcomes)])
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from reconstruct.core.warnings import NO_PERCEPTUAL_DISTANCE
 from reconstruct.scene.manifest import Camera, Manifest, Robot
 from reconstruct.scene.mass_properties import describe_mass
 from simbridge.evaluation.grading import grade_scene
@@ -27,6 +28,10 @@ def summarize_scene(folder: Path, manifest: Manifest) -> str:
         metrics.append(f"PSNR {quality.psnr_db:.1f} dB")
     if quality.aligned_psnr_db is not None:
         metrics.append(f"{quality.aligned_psnr_db:.1f} dB once aligned")
+    if quality.perceptual_distance is not None:
+        metrics.append(f"perceptual distance {quality.perceptual_distance:.3f}")
+    elif manifest.find_warnings(NO_PERCEPTUAL_DISTANCE):
+        metrics.append("perceptual distance not measured")
     if quality.median_depth_error_m is not None:
         metrics.append(f"median depth error {1000 * quality.median_depth_error_m:.1f} mm")
     usage = "never used" if manifest.built_from.hold_out else "used after measuring"

@@ -18,6 +18,7 @@ QUALITY_PRESETS["brief"] = replace(QUALITY_PRESETS["draft"], steps=40, max_splat
 
 PRELOADED_MODULES = (
     "torch",
+    "transformers.models.dinov2.modeling_dinov2",
     "trimesh",
     "scipy.stats",
     "matplotlib.figure",
