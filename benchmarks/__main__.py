@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.data_folder import chosen_scans
 from benchmarks.records import update_record
 
 # Each group maps its parts to their modules. A part is the function of that name, imported only when it runs.
@@ -16,6 +17,7 @@ from benchmarks.records import update_record
 # OUT/<part>.json, beside any details that the part itself has written there.
 GROUPS = {
     "product": dict.fromkeys(["builds", "held_out", "push", "demo", "lift", "correlation"], "product"),
+    "images": {"near_views": "near_views"},
     "scans": dict.fromkeys(["tracking", "disturbed", "long_scans"], "scans"),
     "scenes": {
         "tabletops": "tabletop_accuracy",
@@ -80,7 +82,7 @@ PARTS = {part: module for group in GROUPS.values() for part, module in group.ite
 DATA_FOLDERS = {
     "scans": [
         *("builds", "held_out", "push", "real_objects", "real_lifts", "segmentation_cost"),
-        *("tracking", "disturbed", "killed_batch", "installs", "lerobot_act"),
+        *("near_views", "tracking", "disturbed", "killed_batch", "installs", "lerobot_act"),
         *("view", "step", "episodes", "fusion", "threads", "cpu_limits"),
         *("gpu_step", "gpu_convergence", "gpu_environments", "gpu_fusion"),
     ],
@@ -156,9 +158,13 @@ def main() -> None:
     parser.add_argument("data", type=Path, help=f"the data folder; each part needs some of {folders}")
     parser.add_argument("-o", "--out", type=Path, required=True, help="the folder for results and scenes")
     parser.add_argument("--only", nargs="+", choices=[*GROUPS, *PARTS], default=list(GROUPS))
+    parser.add_argument("--scans", nargs="+", default=[], metavar="NAME", help="use only these of scans/")
     options = parser.parse_args()
     if not options.data.is_dir():
         parser.error(f"{options.data} is not a folder")
+    if missing := [name for name in options.scans if not (options.data / "scans" / name).exists()]:
+        parser.error(f"{options.data / 'scans'} has no {', '.join(missing)}")
+    chosen_scans.update(options.scans)
     options.out.mkdir(parents=True, exist_ok=True)
     print(describe_machine())
     for name in (part for choice in options.only for part in GROUPS.get(choice, [choice])):

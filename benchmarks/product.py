@@ -87,14 +87,19 @@ def builds(data: Path, out: Path) -> Rows:
 
 
 def held_out(data: Path, out: Path) -> Rows:
-    yield ["Scan", "Held-out frames", "PSNR", "Aligned PSNR", "Median depth error"]
+    """Build each scan with `--hold-out` into OUT/held-out, and tabulate it. An existing scene is reused."""
+    yield ["Scan", "Held-out frames", "PSNR", "Aligned PSNR", "Perceptual distance", "Median depth error"]
     for scan in list_real_scans(data):
-        run_simbridge("build", scan, "-o", out / "held-out" / scan.name, "--hold-out", "--force")
-        quality = read_manifest(out / "held-out" / scan.name).quality
+        scene = out / "held-out" / scan.name
+        if not scene.exists() or not read_manifest(scene).built_from.hold_out:
+            run_simbridge("build", scan, "-o", scene, "--hold-out")
+        quality = read_manifest(scene).quality
         if quality.psnr_db is not None and quality.median_depth_error_m is not None:
+            distance = quality.perceptual_distance
             figures = [
                 f"{quality.psnr_db:.2f} dB",
                 f"{quality.aligned_psnr_db:.2f} dB",
+                "not measured" if distance is None else f"{distance:.3f}",
                 f"{1000 * quality.median_depth_error_m:.1f} mm",
             ]
             yield [scan.name, str(quality.held_out_frames), *figures]
