@@ -135,6 +135,15 @@ class Scene:
         ]
         return NamedList("camera", records)
 
+    def without_fill(self) -> "Scene":
+        """Return the scene without its fill, so that a pixel has depth only where the scan saw something."""
+        return self if self.manifest.background.fill is None else self._unfilled
+
+    @cached_property
+    def _unfilled(self) -> "Scene":
+        manifest = self.manifest.without_fill()
+        return replace(self, manifest=manifest, splats=load_scene_splats(self.folder, manifest, self.device))
+
     def object_index(self, name: str) -> int:
         """Return an object's position in `manifest.objects`."""
         return self.entities.of_kind("object").index(self.entities.find("object", name))

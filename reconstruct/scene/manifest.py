@@ -140,6 +140,8 @@ class Background(Record):
     splats: RelativePath
     color: Vector  # In [0, 1]; shown where no splat covers a pixel.
     collision: RelativePath | None  # A triangle mesh of all that is neither a support nor an object.
+    # Inferred splats that continue the scan's surfaces and close the room. They are only rendered.
+    fill: RelativePath | None = Field(default=None, exclude_if=lambda path: path is None)
 
 
 class Workspace(Record):
@@ -294,6 +296,7 @@ class Edits(Record):
     # For each extraction in `reshaped`, the lowest and highest corner of what it found, in the scene frame.
     extracted: dict[str, tuple[Vector, Vector]] = Field(default={}, exclude_if=lambda bounds: not bounds)
     dropped_cameras: list[str] = Field(default=[], exclude_if=lambda names: not names)
+    dropped_fill: bool = Field(default=False, exclude_if=lambda dropped: not dropped)
 
 
 class Manifest(Record):
@@ -315,11 +318,15 @@ class Manifest(Record):
 
     def files(self) -> list[str]:
         """Return the relative path of every file that the manifest names."""
-        names = [self.background.splats, self.background.collision]
+        names = [self.background.splats, self.background.collision, self.background.fill]
         names += [name for entry in self.objects + self.fixtures for name in entry.files()]
         names += [camera.photo for camera in self.held_out_cameras]
         names += [self.robot.description, *self.robot.splats.values()] if self.robot else []
         return [name for name in names if name]
+
+    def without_fill(self) -> Self:
+        """Return a copy whose background is only what was scanned."""
+        return self.model_copy(update={"background": self.background.model_copy(update={"fill": None})})
 
     def require_robot(self) -> Robot:
         """Return the scene's robot, or raise `InputError` if it has none."""

@@ -50,6 +50,16 @@ def write_background(
     return entry
 
 
+def write_fill(folder: Path, background: Background, fill: Gaussians | None) -> Background:
+    """Write the splats that fill what the scan did not see, or delete them for None."""
+    if background.fill is not None:
+        (folder / background.fill).unlink()
+    path = None if fill is None else Path(background.splats).with_name("fill.ply").as_posix()
+    if fill is not None:
+        write_ply(folder / str(path), fill)
+    return background.model_copy(update={"fill": path})
+
+
 def write_object(folder: Path, name: str, body: RigidBody, splats: Gaussians) -> SceneObject:
     """Write one object's files, with `splats` in its frame, and return its entry for the manifest."""
     object_folder = f"objects/{name}"

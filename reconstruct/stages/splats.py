@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.tsdf import DepthView
 from reconstruct.bodies.depth_repair import color_surface, paint_depth
 from reconstruct.bodies.rigid_bodies import RigidBodies
@@ -26,6 +27,7 @@ from reconstruct.splats.photos import compute_mean_color
 from reconstruct.splats.presets import get_quality_preset
 from reconstruct.splats.separation import SeparatedSplats, reassign_stray_splats, separate_splats
 from reconstruct.splats.training import SplatTrainer, choose_rasterizer
+from reconstruct.stages.fill import add_fill, make_fill
 from reconstruct.stages.fusion import FusedScan
 from reconstruct.stages.initial_splats import initialize_splats
 
@@ -43,6 +45,7 @@ class SplatResult:
     light: Light
     quality: Quality
     warnings: list[BuildWarning] = field(default_factory=list)
+    fill: Gaussians | None = None  # What continues the background where the scan saw nothing.
 
 
 def make_splats(
@@ -80,12 +83,14 @@ def train_splats(
     separated = separate_splats(trainer.splats, layout.surface_points, voxel, shadows)
     views = [_remove_photo_shadows(view, separated, shadows) for view in views]
     separated = resume(separated, views, 1.0 if config.hold_out else MEASURE_AT_SHARE, "Refining splats")
-    quality = measure_quality(separated, shadows, frames, color, layout.workspace)
+    fill = make_fill(separated, views, layout)
+    quality = measure_quality(add_fill(separated, fill), shadows, frames, color, layout.workspace)
     if not config.hold_out:
         views += [_remove_photo_shadows(view, separated, shadows) for view in held_out]
         covered = separated.extend_background(cover_depth_gaps(separated.splats, views, depth))
         separated = resume(covered, views, 1.0, "Adding held-out frames")
-    return SplatResult(separated, color, shadows.light, quality)
+        fill = make_fill(separated, views, layout)
+    return SplatResult(separated, color, shadows.light, quality, fill=fill)
 
 
 def import_splats(path: Path, fusion: FusedScan, layout: RigidBodies, device: torch.device) -> SplatResult:
@@ -96,8 +101,9 @@ def import_splats(path: Path, fusion: FusedScan, layout: RigidBodies, device: to
     splats = align_splats(imported, path, frames.training, fused.whole, fusion.scene_from_scan, device)
     shadows, color = _estimate_shadows(fused, layout), compute_mean_color(frames.training)
     separated = separate_splats(splats, layout.surface_points, fused.resolution.voxel, shadows)
-    quality = measure_quality(separated, shadows, frames, color, layout.workspace)
-    return SplatResult(separated, color, shadows.light, quality, warnings)
+    fill = make_fill(separated, frames.training, layout)
+    quality = measure_quality(add_fill(separated, fill), shadows, frames, color, layout.workspace)
+    return SplatResult(separated, color, shadows.light, quality, warnings, fill)
 
 
 def _estimate_shadows(fused: FusedSurface, layout: RigidBodies) -> StaticShadows:

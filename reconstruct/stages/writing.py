@@ -14,7 +14,7 @@ from reconstruct.scans.validation import sample_indices
 from reconstruct.scans.views import get_view_color
 from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.scene.splat_operations import select_splats, transform_splats
-from reconstruct.scene.writer import write_background, write_object
+from reconstruct.scene.writer import write_background, write_fill, write_object
 from reconstruct.segmentation.instances import Segmentation
 from reconstruct.stages.fusion import FusedScan
 from reconstruct.stages.splats import SplatResult
@@ -37,9 +37,10 @@ def write_scene(
             warnings.append(make_coarse_warning(objects[-1].name))
     warnings += [make_assumed_floor_warning(objects[number].name) for number in layout.assumed_floors]
     fixed = select_splats(splats, owners == 0)
+    background = write_background(folder, fixed, result.background_color, layout.collision)
     manifest = Manifest(
         scene_from_scan=fusion.scene_from_scan.tolist(),
-        background=write_background(folder, fixed, result.background_color, layout.collision),
+        background=write_fill(folder, background, result.fill),
         supports=layout.supports,
         objects=objects,
         light=result.light,

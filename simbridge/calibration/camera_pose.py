@@ -129,7 +129,7 @@ def _list_start_poses(scene: Scene) -> list[np.ndarray]:
 
 
 def _render_view(scene: Scene, image: CameraImage, pose: np.ndarray) -> View[np.ndarray]:
-    return scene.render(image.intrinsics, pose, image.color.shape[1], image.color.shape[0])
+    return scene.without_fill().render(image.intrinsics, pose, image.color.shape[1], image.color.shape[0])
 
 
 def _find_features(color: np.ndarray, depth: np.ndarray, intrinsics: np.ndarray) -> Features:

@@ -141,7 +141,7 @@ def calibrate_color(
     select = partial(_select_camera, name=name, is_on_hand=False)
     dependencies = FitDependencies.record(opened.folder, manifest, select)
     if intrinsics is None:
-        pairs = [_render_matching_view(opened, cameras[name], frame) for frame in frames]
+        pairs = [_render_matching_view(opened.without_fill(), cameras[name], frame) for frame in frames]
     else:
         images = [camera_pose.read_camera_image(frame, intrinsics).downscale() for frame in frames]
         pairs = [(camera_pose.localize_camera(opened, image).render, image.color) for image in images]
@@ -221,7 +221,8 @@ def _store_robot(
         draft.manifest = place_robot_and_cameras(draft.folder, draft.manifest, new_robot=robot)
         if not was_scanned:  # A scanned robot's shadow is already part of the scene's light fit.
             manifest = scene.manifest.model_copy(update={"robot": robot})
-            light = fit_lamp(replace(scene, folder=draft.folder, manifest=manifest), source, scene_from_world)
+            scanned = replace(scene.without_fill(), folder=draft.folder, manifest=manifest.without_fill())
+            light = fit_lamp(scanned, source, scene_from_world)
             if light is not None:
                 draft.update_manifest(light=light)
     return {

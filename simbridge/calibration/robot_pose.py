@@ -94,7 +94,7 @@ def render_robot_views(scene: Scene, posture: Posture) -> RobotViews:
     views = []
     for camera in (resize_camera(camera, DEPTH_SIDE_PX) for camera in list_viewpoints(scene.manifest)):
         intrinsics, pose = np.array(camera.intrinsics), np.array(camera.mount_from_camera)
-        depth = scene.render(intrinsics, pose, camera.width, camera.height).depth
+        depth = scene.without_fill().render(intrinsics, pose, camera.width, camera.height).depth
         views.append(DepthImage(depth, intrinsics, pose))
     return RobotViews("scene", views, [posture] * len(views), {}, [], None)
 

@@ -99,7 +99,9 @@ def replay(
         with report_if_slow("Looking for what to calibrate"):
             findings = [*check_arm(empty_world, comparisons, advisor), *check_gripper(played)]
             findings += check_base_pose(world, played, advisor)
-            findings += check_cameras(world, rig, played, advisor) if rig else []
+            if with_cameras:
+                scanned_rig = CameraRig(opened.without_fill().splats, world, None)
+                findings += check_cameras(world, scanned_rig, played, advisor)
         result = PlaybackResult(
             advisor.scene,
             world.robot.entry.model,

@@ -144,9 +144,11 @@ def add_stored_splats(bodies: SplatBodies, folder: Path, entities: list[Entity])
 
 
 def _load_background(entities: EntityTable) -> Gaussians:
-    """Load the background's splats, with the fixtures and their shadows merged in."""
+    """Load the background's splats, with the fill, the fixtures and their shadows merged in."""
     folder, light = entities.folder, entities.manifest.light
     splats = read_ply(folder / entities[BACKGROUND_INDEX].splats)
+    if (fill := entities.manifest.background.fill) is not None:
+        splats = concatenate([splats, read_ply(folder / fill)])
     fixtures = entities.of_kind("fixture")
     if fixtures and light is not None:
         casters = [[], *(_load_casters(folder, fixture) for fixture in fixtures)]

@@ -48,7 +48,7 @@ def render_views(draft: Draft, cameras: list[Camera], device: torch.device) -> l
     Splats protrude slightly from an object, which would grow with each extraction. The object's mesh
     therefore gives the depth where the two agree, and the splats' fringe outside its outline gets no depth.
     """
-    folder, manifest = draft.folder, draft.manifest
+    folder, manifest = draft.folder, draft.manifest.without_fill()
     scene = Scene(folder, manifest, device, load_scene_splats(folder, manifest, device))
     meshes = [read_scene_mesh(draft, entry) for entry in draft.entries.values()]
     raycaster = Raycaster(meshes) if meshes else None
