@@ -17,8 +17,9 @@ from reconstruct.scene.shadow_casters import fit_shadow_casters
 from reconstruct.scene.splat_operations import select_splats, transform_splats
 from reconstruct.scene.splat_ply import read_ply, write_ply
 from reconstruct.scene.supports import get_top_corners
-from reconstruct.splats.inpainting import LINING_DEPTH_VOXELS, SupportInpainting
+from reconstruct.splats.inpainting import SupportInpainting
 from reconstruct.splats.lighting import StaticShadows
+from reconstruct.splats.lining import LINING_DEPTH_VOXELS
 from reconstruct.splats.separation import FOOT_HEIGHT_VOXELS, RIM_WIDTH_VOXELS, SPLAT_REACH_VOXELS
 from simbridge.calibration.joint_angles import Posture
 from simbridge.editing.draft import Draft
