@@ -228,6 +228,12 @@ def grade(
 
 def view(
     scene: Scene,
+    corrections: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="The TOML file to continue and save. By default, a new one beside SCENE."
+        ),
+    ] = None,
     replay: Annotated[
         Path | None, Option(metavar="EPISODE", help="A file from the replays/ of an evaluation.")
     ] = None,
@@ -241,14 +247,15 @@ def view(
         int, Option(metavar="N", min=1, max=65535, help="If it is busy, the next free port is used.")
     ] = 8080,
 ) -> None:
-    """Show a scene in the browser, with live physics or a stored episode."""
+    """Show and set up a scene in the browser, with live physics, or replay a stored episode."""
     from simbridge.viewer.server import serve_viewer
 
     def announce(url: str) -> None:
         print(f"Open {url} (Ctrl-C stops it)", flush=True)
 
     with suppress(KeyboardInterrupt):
-        serve_viewer(scene, replay and replay.expanduser(), host, port, announce, task)
+        episode, file = (path and path.expanduser().absolute() for path in (replay, corrections))
+        serve_viewer(scene, episode, host, port, announce, task, file)
 
 
 @with_scan_options

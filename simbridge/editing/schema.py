@@ -9,9 +9,10 @@ from reconstruct.runtime.config_files import ConfigModel
 from simbridge.robots.config import ImageSide
 
 BOX_SIDE_RANGE_M = (0.003, 1.5)
+CAMERA_NAME_PATTERN = r"^[A-Za-z0-9_]{1,60}$"
 
 
-def _check_name(name: str) -> str:
+def check_name(name: str) -> str:
     if not re.fullmatch(r"\w([\w .-]{0,58}\w)?", name):
         raise ValueError(
             "a name is up to 60 letters, digits and underscores, with spaces, dots or dashes between"
@@ -19,11 +20,11 @@ def _check_name(name: str) -> str:
     return name
 
 
-Name = Annotated[str, AfterValidator(_check_name)]
+Name = Annotated[str, AfterValidator(check_name)]
 Coordinate = Annotated[float, Field(gt=-100, lt=100)]
 Point = Annotated[list[Coordinate], Field(min_length=3, max_length=3)]
 Row = Annotated[list[Coordinate], Field(min_length=4, max_length=4)]
-CameraName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,60}$")]
+CameraName = Annotated[str, Field(pattern=CAMERA_NAME_PATTERN)]
 Position = Annotated[list[Coordinate], Field(min_length=2, max_length=3)]
 
 

@@ -1,6 +1,8 @@
 """Show a world's bodies and cameras in viser, in layers that can be hidden, and update their poses."""
 
-from collections.abc import Sequence
+import hashlib
+import pickle
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +17,33 @@ from reconstruct.scene.entities import BACKGROUND_INDEX, ROBOT_KINDS, Entity
 from reconstruct.scene.manifest import Camera
 from reconstruct.scene.reader import read_triangles
 from reconstruct.scene.splat_operations import compute_splat_axes, get_splat_colors, select_splats
+from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.supports import make_support_mesh
-from simbridge.rendering.markers import BALL_RADIUS_M
+from simbridge.rendering.cameras import CameraRig
+from simbridge.rendering.markers import BALL_RADIUS_M, Marker
 from simbridge.rendering.robot_splats import make_link_splats
 from simbridge.rendering.snapshots import Snapshot
 from simbridge.reports.outlines import get_object_color
 from simbridge.scene import Scene
 from simbridge.sim.world import World
+from simbridge.viewer.camera_images import CameraImages
+from simbridge.viewer.overlays import outline_reach
 
-LAYERS = {"Splats": True, "Robot": True, "Collision shapes": False, "Cameras": True, "Scan's views": False}
+LAYERS = {
+    "Splats": True,
+    "Inferred fill": False,  # It is a closed room, which hides the scene from outside.
+    "Robot": True,
+    "Reach": True,
+    "Labels": True,
+    "Cameras": True,
+    "Camera images": True,
+    "Collision shapes": False,
+    "Scan's views": False,
+}
 GRAY, ORANGE, BLUE, GREEN = (150, 155, 165), (255, 140, 0), (30, 110, 230), (25, 230, 65)
+FRUSTUM_SIZE_M = 0.04
+LABEL_GAP_M = 0.01
+LINE_STYLE: dict[str, Any] = {"thickness": 2.5, "thickness_units": "screen"}
 
 
 def to_viser_pose(matrix: Any) -> dict[str, Any]:
@@ -42,42 +61,102 @@ def _read_collision_meshes(folder: Path, entity: Entity) -> list[trimesh.Trimesh
 
 
 class ViserScene:
-    def __init__(self, api: viser.SceneApi, scene: Scene, world: World) -> None:
-        self._api = api
-        manifest = world.manifest
-        bodies = scene.splats
-        self.layers: dict[str, list[Any]] = {name: [] for name in LAYERS}
+    """Draws one world at a time. Nodes that the next world shares are not sent to the browser again."""
+
+    def __init__(self, server: viser.ViserServer) -> None:
+        self._server, self._api = server, server.scene
         # Splats need no lighting, so an environment map and shadows would only slow down a weak GPU.
-        api.configure_environment_map(None)
-        api.configure_default_lights(cast_shadow=False)
-        api.add_light_ambient("/light", intensity=1.5)
-        self._frames = [api.add_frame(f"/{entity.index}", show_axes=False) for entity in world.entities]
+        self._api.configure_environment_map(None)
+        self._api.configure_default_lights(cast_shadow=False)
+        self._api.add_light_ambient("/light", intensity=1.5)
+        self._goal = self._api.add_icosphere("/goal", BALL_RADIUS_M, GREEN, visible=False)
+        self._images = CameraImages(server.gui)
+        self._nodes: dict[str, tuple[str | None, Any]] = {}  # Each node's layer and handle, parents first.
+        self._used: set[str] = set()
+        with server.gui.add_folder("Show"):
+            self._checkboxes = {name: server.gui.add_checkbox(name, shown) for name, shown in LAYERS.items()}
+
+    def is_shown(self, layer: str) -> bool:
+        return bool(self._checkboxes[layer].value)
+
+    def get_frame_name(self, entity: Entity) -> str:
+        """Return the name of the node that moves with an entity."""
+        return str(self._frames[entity.index].name)
+
+    def load(
+        self, scene: Scene, world: World, marker: Marker | None = None, unreachable: Collection[str] = ()
+    ) -> None:
+        """Draw a world in place of the last one. The objects in `unreachable` are labeled as such."""
+        manifest, bodies = world.manifest, scene.without_fill().splats
+        self._used.clear()
+        self._frames = [self._add_frame(entity.kind, entity.name) for entity in world.entities]
         for body in range(bodies.body_count):
             self._add_splats("Splats", body, select_splats(bodies.gaussians, bodies.bodies.numpy() == body))
+        if manifest.background.fill is not None:
+            self._add_splats(
+                "Inferred fill", BACKGROUND_INDEX, read_ply(world.folder / manifest.background.fill)
+            )
         postures = {name: robot.rest_posture for name, robot in world.robots.items()}
         for body, splats in make_link_splats(world.entities, postures).items():
             self._add_splats("Robot", body, splats)
         self._add_collision_shapes(world)
-        self._cameras = [(camera, self._add_camera("Cameras", camera, ORANGE)) for camera in manifest.cameras]
+        self._add("Reach", "", self._api.add_line_segments, outline_reach(world.robot), GREEN, **LINE_STYLE)
+        for entity in world.entities.of_kind("object", "fixture"):
+            assert entity.entry is not None
+            note = " (out of reach)" if entity.name in unreachable else ""
+            top = (0.0, 0.0, entity.entry.size[2] + LABEL_GAP_M)
+            self._add_label("Labels", self.get_frame_name(entity), entity.name + note, top)
+        self._cameras = [(camera, self._add_frame("camera", camera.name)) for camera in manifest.cameras]
+        self._frusta = {}
+        for camera, frame in self._cameras:
+            self._frusta[camera.name] = self._add_frustum("Cameras", frame.name, camera, np.eye(4), ORANGE)
+            self._add_label("Cameras", frame.name, camera.name, (0.0, 0.0, 0.0))
         for camera in manifest.scan_cameras:
-            self._add_camera("Scan's views", camera, BLUE)
-        self.goal = api.add_icosphere("/goal", BALL_RADIUS_M, GREEN, visible=False)
+            self._add_frustum("Scan's views", "", camera, camera.mount_from_camera, BLUE)
+        for name in reversed([name for name in self._nodes if name not in self._used]):
+            self._nodes.pop(name)[1].remove()
+        self._goal.visible = marker is not None
+        self._images.load(CameraRig(scene.splats, world, marker))
 
     def show(self, snapshot: Snapshot) -> None:
-        for frame, pose in zip(self._frames, snapshot.scene_from_body, strict=True):
-            frame.position, frame.wxyz = to_viser_pose(pose).values()
-        for camera, frustum in self._cameras:
-            frustum.position, frustum.wxyz = to_viser_pose(snapshot.scene_from_camera(camera)).values()
-        self.goal.position = snapshot.goal
+        with self._server.atomic():
+            for frame, pose in zip(self._frames, snapshot.scene_from_body, strict=True):
+                frame.position, frame.wxyz = to_viser_pose(pose).values()
+            for camera, frame in self._cameras:
+                frame.position, frame.wxyz = to_viser_pose(snapshot.scene_from_camera(camera)).values()
+            self._goal.position = snapshot.goal
+            for layer, handle in [*self._nodes.values(), ("Camera images", self._images.panel)]:
+                if layer is not None and handle.visible != self.is_shown(layer):
+                    handle.visible = self.is_shown(layer)
+        if self.is_shown("Camera images") and self._server.get_clients():
+            for name, image in self._images.update(snapshot).items():
+                self._frusta[name].image = image
+
+    def _add(
+        self, layer: str | None, parent: str, add: Callable[..., Any], *arguments: Any, **options: Any
+    ) -> Any:
+        """Call one of viser's `add_*` methods, unless the same call has made a node before."""
+        digest = hashlib.sha256(pickle.dumps((layer, arguments, options))).hexdigest()[:16]
+        name = f"{parent}/{digest}"
+        if name not in self._nodes:
+            visible = layer is None or self.is_shown(layer)
+            self._nodes[name] = layer, add(name, *arguments, **options, visible=visible)
+        self._used.add(name)
+        return self._nodes[name][1]
+
+    def _add_frame(self, kind: str, name: str) -> Any:
+        # A user's name may hold a slash, which would nest the nodes.
+        return self._add(None, "", self._make_frame, f"{kind} {name}")
+
+    def _make_frame(self, name: str, _identity: str, visible: bool) -> Any:
+        return self._api.add_frame(name, show_axes=False, visible=visible)
 
     def _add_splats(self, layer: str, body: int, splats: Gaussians) -> None:
         if len(splats):
             axes = (compute_splat_axes(splats) * splats.log_scales.exp()[:, None]).numpy()
             opacities = splats.opacity_logits.sigmoid().numpy()[:, None]
-            handle = self._api.add_gaussian_splats(
-                f"/{body}/splats", splats.means.numpy(), axes @ axes.mT, get_splat_colors(splats), opacities
-            )
-            self.layers[layer].append(handle)
+            arrays = splats.means.numpy(), axes @ axes.mT, get_splat_colors(splats), opacities
+            self._add(layer, self._frames[body].name, self._api.add_gaussian_splats, *arrays)
 
     def _add_collision_shapes(self, world: World) -> None:
         manifest, folder, entities = world.manifest, world.folder, world.entities
@@ -97,17 +176,17 @@ class ViserScene:
             self._add_shape(link.index, _read_collision_meshes(folder, link), ORANGE)
 
     def _add_shape(self, body: int, meshes: Sequence[trimesh.Trimesh], color: Any) -> None:
-        layer = self.layers["Collision shapes"]
         for mesh in meshes:
-            name = f"/{body}/shape_{len(layer)}"
-            shape = self._api.add_mesh_simple(name, mesh.vertices, mesh.faces, color=color, flat_shading=True)
-            layer.append(shape)
+            arrays = np.asarray(mesh.vertices), np.asarray(mesh.faces)
+            parent, add = self._frames[body].name, self._api.add_mesh_simple
+            self._add("Collision shapes", parent, add, *arrays, color=color, flat_shading=True)
 
-    def _add_camera(self, layer: str, camera: Camera, color: Any) -> Any:
+    def _add_label(self, layer: str, parent: str, text: str, position: tuple[float, float, float]) -> None:
+        self._add(layer, parent, self._api.add_label, text, position=position, anchor="bottom-center")
+
+    def _add_frustum(self, layer: str, parent: str, camera: Camera, pose: Any, color: Any) -> Any:
         fov, aspect = 2 * np.arctan(camera.height / 2 / camera.intrinsics[1][1]), camera.width / camera.height
-        name = f"/cameras/{layer}_{len(self.layers[layer])}"
-        pose = to_viser_pose(camera.mount_from_camera)
-        style: dict[str, Any] = {"scale": 0.04, "thickness": 0.002, "color": color}
-        handle = self._api.add_camera_frustum(name, fov, aspect, **style, **pose)
-        self.layers[layer].append(handle)
-        return handle
+        style = {"scale": FRUSTUM_SIZE_M, "thickness": 0.002, "color": color}
+        return self._add(
+            layer, parent, self._api.add_camera_frustum, fov, aspect, **style, **to_viser_pose(pose)
+        )
