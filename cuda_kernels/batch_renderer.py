@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.interface import MAX_ITEMS, get_backend
+from cuda_kernels.backends.interface import MAX_ITEMS, Relighting, get_backend
 from cuda_kernels.gaussians import Gaussians
+from cuda_kernels.illumination import Illumination
 from cuda_kernels.memory import guard_allocation
 from cuda_kernels.morton import compute_morton_order
 from cuda_kernels.views import CameraImages, Views, check_body_indices, make_projection
@@ -26,17 +27,28 @@ class StaticLayerCache:
 
 
 class BatchRenderer:
-    """A renderer for Gaussians in rigid bodies. `bodies` holds the body index of each Gaussian."""
+    """A renderer for Gaussians in rigid bodies. `bodies` holds the body index of each Gaussian.
+
+    With (N, 4) `surfaces` from `Illumination.describe_surfaces`, all but body 0 can be shaded as they turn.
+    """
 
     def __init__(
-        self, gaussians: Gaussians, bodies: Tensor, body_count: int, background: Sequence[float]
+        self,
+        gaussians: Gaussians,
+        bodies: Tensor,
+        body_count: int,
+        background: Sequence[float],
+        surfaces: Tensor | None = None,
     ) -> None:
+        if surfaces is not None and surfaces.shape != (len(gaussians), 4):
+            raise ValueError(f"{len(gaussians)} Gaussians need as many surfaces of 4 numbers.")
         bodies = check_body_indices(bodies, len(gaussians), body_count, gaussians.device)
         # Morton order lets neighbors be culled together. The stable sort then puts body 0 first.
         order = compute_morton_order(gaussians.means)
         order = order[bodies[order].argsort(stable=True)]
         self.gaussians, self.bodies = gaussians[order].map(Tensor.contiguous), bodies[order]
         self.body_count, self.background = body_count, tuple(map(float, background))
+        self._surfaces = None if surfaces is None else surfaces.to(gaussians.means)[order]
         static_count = int((self.bodies == 0).sum())
         self._static = self.gaussians[:static_count], self.bodies[:static_count]
         self._moving = self.gaussians[static_count:], self.bodies[static_count:]
@@ -50,7 +62,9 @@ class BatchRenderer:
         projection = make_projection(*self._static, view)
         return StaticLayerCache(self, view, backend.prepare_static_layer(projection, self.background))
 
-    def render(self, views: Views, cache: StaticLayerCache | None = None) -> CameraImages:
+    def render(
+        self, views: Views, cache: StaticLayerCache | None = None, illumination: Illumination | None = None
+    ) -> CameraImages:
         """Render every view. A `cache` for the views' camera saves work, and gives identical images."""
         self._check_body_count(views)
         if cache is not None and not (cache.renderer is self and views.share_camera_with(cache.view)):
@@ -64,11 +78,16 @@ class BatchRenderer:
         gaussians, bodies = (self.gaussians, self.bodies) if cache is None else self._moving
         backend = get_backend(device)
         prepared = None if cache is None else cache.prepared
+        relighting = None
+        if self._surfaces is not None and illumination is not None:
+            surfaces = self._surfaces[len(self._surfaces) - len(gaussians) :]
+            relighting = Relighting(surfaces, illumination.pack(device))
         batch_size = max(min(backend.batch_splats // max(len(self.gaussians), 1), MAX_ITEMS // pixels), 1)
         for first in range(0, len(views), batch_size):
             part = slice(first, first + batch_size)
             projection = make_projection(gaussians, bodies, views[part])
-            backend.draw(projection, self.background, (rgb[part], depth[part], ids[part]), prepared)
+            images = (rgb[part], depth[part], ids[part])
+            backend.draw(projection, self.background, images, prepared, relighting)
         return CameraImages(rgb, depth, ids)
 
     def _check_body_count(self, views: Views) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from cuda_kernels.known_answers.fusion import check_carving, check_fusion
+from cuda_kernels.known_answers.meshes import check_meshes
 from cuda_kernels.known_answers.shadows import check_shadows
 from cuda_kernels.known_answers.splats import check_drawing, check_gradients, check_rendering
 from cuda_kernels.known_answers.training import check_adam, check_color_loss, check_depth_loss
@@ -25,6 +26,7 @@ CHECKS: dict[str, Callable[[torch.device, Workload], float]] = {
     "depth loss": check_depth_loss,
     "adam": check_adam,
     "drawing": check_drawing,
+    "meshes": check_meshes,
     "shadows": check_shadows,
     "fusion": check_fusion,
     "carving": check_carving,

@@ -16,7 +16,9 @@ from cuda_kernels.backends.interface import (
     SPLAT_FLOATS,
     BackendUnavailableError,
     KernelArgument,
+    MeshTables,
     Projection,
+    Relighting,
     ceil_divide,
 )
 from cuda_kernels.memory import guard_allocation
@@ -113,7 +115,7 @@ class CpuBackend:
         if count:
             self.call(kernel, count, *arguments)
 
-    def _list_splats(self, projection: Projection) -> _TileLists:
+    def _list_splats(self, projection: Projection, relighting: Relighting | None = None) -> _TileLists:
         """Project the Gaussians, and list the splats of each tile, not yet sorted."""
         module = self._module
         empty = self._arrays.empty
@@ -126,7 +128,8 @@ class CpuBackend:
         with guard_allocation(4 * rows * (SPLAT_FLOATS + SPAN_INTS) + 8 * cell_count, CPU, "The splats"):
             splats, spans = empty(rows * SPLAT_FLOATS, np.float32), empty(rows * SPAN_INTS, np.int32)
             cells, tile_starts = empty(cell_count, np.int64), np.empty(tiles + 1, np.int64)
-        self.call("project", *projection, self._max_entries, splats, spans, cells, tile_starts)
+        relit = (0, splats, splats) if relighting is None else (1, *relighting)  # With 0, none is read.
+        self.call("project", *projection, *relit, self._max_entries, splats, spans, cells, tile_starts)
         total = int(tile_starts[-1])
         with guard_allocation(total * ENTRY_BYTES, CPU, "The lists of the splats in each tile"):
             entries, masks = empty(total, np.uint64), empty(total, np.uint64)
@@ -157,13 +160,25 @@ class CpuBackend:
         return lists.gaussians, lists.splats, lists.tile_starts, lists.entries, lists.masks, *images
 
     def draw(
-        self, projection: Projection, background: Sequence[float], images: Sequence[Tensor], static_layer: Any
+        self,
+        projection: Projection,
+        background: Sequence[float],
+        images: Sequence[Tensor],
+        static_layer: Any,
+        relighting: Relighting | None = None,
     ) -> None:
-        lists = self._list_splats(projection)
+        lists = self._list_splats(projection, relighting)
         if static_layer is None:
             self.call("draw", *lists.parameters, lists.masks, *background, *images)
         else:
             self.call("redraw", *lists.parameters, *background, *images, *static_layer)
+
+    def draw_meshes(
+        self, tables: MeshTables, light: Tensor, pinholes: Tensor, poses: Tensor, images: Sequence[Tensor]
+    ) -> None:
+        height, width = images[1].shape[1:]
+        cameras = (pinholes, poses, len(poses), poses.shape[1], width, height)
+        self.call("draw_meshes", len(tables.meshes), *tables, light, *cameras, *images)
 
     def color_loss(
         self, image: Tensor, target: Tensor, l1_gain: float, ssim_gain: float, gradient: Tensor

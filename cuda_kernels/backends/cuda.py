@@ -12,7 +12,9 @@ from cuda_kernels.backends.interface import (
     SPLAT_FLOATS,
     KernelArgument,
     KernelLaunchError,
+    MeshTables,
     Projection,
+    Relighting,
     ceil_divide,
 )
 from cuda_kernels.memory import guard_allocation
@@ -24,9 +26,13 @@ TILE_PX = 16
 LOSS_TILE_PX = 32
 FOOTPRINT_FLOATS = 12
 MAX_GAUSSIANS = 2**28
+SAMPLES_PER_PIXEL = 4
 
 # Enough blocks to keep a large GPU busy. Beyond that, a block projects its Gaussians into several views.
 PROJECTION_BLOCKS = 8192
+MESH_BLOCKS = 2048  # Likewise for meshes. With many views, one block draws a whole mesh.
+MAX_BLOCKS_PER_MESH = 32
+MAX_MESH_PIXELS = 1 << 24  # The samples of this many pixels take 537 MB. More views are drawn in parts.
 
 CUDA_SOURCES = Path(__file__).parents[1] / "csrc" / "cuda"
 # The .cu file of each kernel.
@@ -87,12 +93,18 @@ class CudaBackend:
         return _StaticLayer(lists, *images[:2])
 
     def draw(
-        self, projection: Projection, background: Sequence[float], images: Sequence[Tensor], static_layer: Any
+        self,
+        projection: Projection,
+        background: Sequence[float],
+        images: Sequence[Tensor],
+        static_layer: Any,
+        relighting: Relighting | None = None,
     ) -> None:
         if static_layer is None:
-            return self._draw_lists(projection, self._make_sorted_lists(projection)[0], background, images)
+            lists, _ = self._make_sorted_lists(projection, None, relighting)
+            return self._draw_lists(projection, lists, background, images)
         static = static_layer.lists
-        moving, spare = self._make_sorted_lists(projection, static)
+        moving, spare = self._make_sorted_lists(projection, static, relighting)
         lengths, touched = moving.lengths.new_zeros(2, len(moving.lengths))
         merging: tuple[Any, ...] = (*moving[:3], len(static.ends), *static[:3], lengths, spare, touched)
         self._launch("merge_backdrop", len(lengths), merging)
@@ -100,6 +112,22 @@ class CudaBackend:
         reused = (1, touched, static.footprints.shape[1], static.footprints, *cached_images)
         merged = moving._replace(lengths=lengths, entries=spare)
         return self._draw_lists(projection, merged, background, images, reused)
+
+    def draw_meshes(
+        self, tables: MeshTables, light: Tensor, pinholes: Tensor, poses: Tensor, images: Sequence[Tensor]
+    ) -> None:
+        height, width = images[1].shape[1:]
+        count, batch_size = len(tables.meshes), max(MAX_MESH_PIXELS // (width * height), 1)
+        for part in (slice(first, first + batch_size) for first in range(0, len(poses), batch_size)):
+            views = len(poses[part])
+            pixels = views * height * width
+            with guard_allocation(8 * SAMPLES_PER_PIXEL * pixels, poses.device, "The samples of the meshes"):
+                samples = poses.new_zeros(pixels, SAMPLES_PER_PIXEL, dtype=torch.int64)
+            blocks = min(ceil_divide(MESH_BLOCKS, views * count), MAX_BLOCKS_PER_MESH)
+            cameras = (pinholes[part], poses[part], views, poses.shape[1], width, height)
+            arguments = (count, *tables, light, *cameras, blocks, samples)
+            self._launch("rasterize_meshes", views * count * blocks, arguments)
+            self.each("resolve_samples", pixels, samples, *(image[part] for image in images))
 
     def color_loss(
         self, image: Tensor, target: Tensor, l1_gain: float, ssim_gain: float, gradient: Tensor
@@ -129,7 +157,7 @@ class CudaBackend:
         self._launch("draw", len(lists.ends), arguments)
 
     def _make_sorted_lists(
-        self, projection: Projection, static: _TileLists | None = None
+        self, projection: Projection, static: _TileLists | None = None, relighting: Relighting | None = None
     ) -> tuple[_TileLists, Tensor]:
         """Return each tile's depth-sorted splats and a spare buffer, with room to merge in `static`."""
         views, count = projection.view_count, projection.gaussian_count
@@ -140,7 +168,7 @@ class CudaBackend:
             )
         tiles = ceil_divide(projection.width, TILE_PX) * ceil_divide(projection.height, TILE_PX)
         capacities, lengths = projection.bodies.new_zeros(2, views * tiles)
-        self._project(projection, first, 0, None, capacities, None, None)
+        self._project(projection, None, first, 0, None, capacities, None, None)
         if static is not None:
             capacities.view(views, tiles).addcmul_(capacities.view(views, tiles).sign(), static.lengths)
         ends = capacities.cumsum(0)
@@ -149,14 +177,17 @@ class CudaBackend:
         with guard_allocation(size, ends.device, f"The splats of {views} views"):
             footprints = projection.means.new_empty(views, count, FOOTPRINT_FLOATS)
             entries, spare = ends.new_empty(total), ends.new_empty(total)
-        self._project(projection, first, 1, ends, lengths, entries, footprints)
+        self._project(projection, relighting, first, 1, ends, lengths, entries, footprints)
         self._launch("sort_lists", len(ends), (ends, lengths, entries, spare))
         return _TileLists(ends, lengths, entries, footprints), spare
 
-    def _project(self, projection: Projection, *listing: KernelArgument | None) -> None:
+    def _project(
+        self, projection: Projection, relighting: Relighting | None, *listing: KernelArgument | None
+    ) -> None:
         if blocks := ceil_divide(projection.gaussian_count, THREADS_PER_BLOCK):
             groups = min(ceil_divide(PROJECTION_BLOCKS, blocks), projection.view_count)
-            self._launch("project", blocks * groups, (*projection, groups, *listing))
+            relit = (0, None, None) if relighting is None else (1, *relighting)
+            self._launch("project", blocks * groups, (*projection, *relit, groups, *listing))
 
 
 def _get_sizes(projection: Projection) -> tuple[int, int, int]:

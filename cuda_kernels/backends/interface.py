@@ -44,6 +44,24 @@ class Projection(NamedTuple):
     height: int
 
 
+class Relighting(NamedTuple):
+    """The arrays that shade turned splats again (`Relighting` in csrc/common/illumination.h)."""
+
+    surfaces: Tensor
+    light: Tensor
+
+
+class MeshTables(NamedTuple):
+    """The arrays of the meshes, ordered as in `MeshInput` (csrc/common/triangles.h)."""
+
+    meshes: Tensor
+    mesh_balls: Tensor
+    level_starts: Tensor
+    level_cells: Tensor
+    cluster_balls: Tensor
+    clusters: Tensor
+
+
 class Backend(Protocol):
     # The limit on Gaussians times views in one call of `draw`. A larger batch is rendered in parts.
     batch_splats: int
@@ -63,13 +81,23 @@ class Backend(Protocol):
         """Project, sort and render static Gaussians for one view, and return the result for `draw`."""
 
     def draw(
-        self, projection: Projection, background: Sequence[float], images: Sequence[Tensor], static_layer: Any
+        self,
+        projection: Projection,
+        background: Sequence[float],
+        images: Sequence[Tensor],
+        static_layer: Any,
+        relighting: Relighting | None = None,
     ) -> None:
         """Render without gradients into `images`, the tensors of a `CameraImages`.
 
         With a `static_layer`, the result is bit for bit the same as rendering the layer's Gaussians together
         with those of `projection`.
         """
+
+    def draw_meshes(
+        self, tables: MeshTables, light: Tensor, pinholes: Tensor, poses: Tensor, images: Sequence[Tensor]
+    ) -> None:
+        """Draw meshes over `images`, the tensors of a `CameraImages`."""
 
     def color_loss(
         self, image: Tensor, target: Tensor, l1_gain: float, ssim_gain: float, gradient: Tensor

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from cuda_kernels.batch_renderer import BatchRenderer
 from cuda_kernels.gaussians import SH_DC, SH_REST_COUNTS, Gaussians
+from cuda_kernels.known_answers.meshes import ILLUMINATION
 from cuda_kernels.known_answers.workload import (
     Workload,
     measure_error_without_outliers,
@@ -195,10 +196,11 @@ def check_drawing(device: torch.device, workload: Workload) -> float:
     """Return the batch renderer's largest error: against the reference, or between cached and uncached."""
     workload = replace(workload, width=workload.width // 2, height=workload.height // 2)
     gaussians, bodies, views = generate_scene(workload, workload.environments)
-    renderer = BatchRenderer(gaussians.to(device), bodies, BODY_COUNT, BACKGROUND)
-    actual = renderer.render(views)
-    cached = renderer.render(views, renderer.cache_static_layer(views[:1]))
-    expected = render_lattice(gaussians, bodies, views[-1:], torch.tensor(BACKGROUND))
+    surfaces, relit = _relight(gaussians, bodies, views[-1:])
+    renderer = BatchRenderer(gaussians.to(device), bodies, BODY_COUNT, BACKGROUND, surfaces)
+    actual = renderer.render(views, None, ILLUMINATION)
+    cached = renderer.render(views, renderer.cache_static_layer(views[:1]), ILLUMINATION)
+    expected = render_lattice(relit, bodies, views[-1:], torch.tensor(BACKGROUND))
     return max(
         measure_max_error(sample_lattice(actual.rgb[-1].permute(2, 0, 1)) / 255, expected.color.clamp(max=1)),
         measure_error_without_outliers(sample_lattice(actual.depth[-1]), expected.depth),
@@ -207,6 +209,20 @@ def check_drawing(device: torch.device, workload: Workload) -> float:
         measure_max_error(cached.depth, actual.depth),
         measure_max_error(cached.ids, actual.ids),
     )
+
+
+def _relight(gaussians: Gaussians, bodies: Tensor, view: Views) -> tuple[Tensor, Gaussians]:
+    """Return random surfaces that were scanned upside down, and the Gaussians as `view` then shades them."""
+    normals = np.random.default_rng(0).normal(size=(len(gaussians), 3))
+    normals /= np.linalg.norm(normals, axis=1, keepdims=True)
+    scanned = ILLUMINATION.describe_surfaces(normals, np.diag([1, -1, -1, 1]))
+    scanned[bodies.numpy() == 0] = 0
+    rotations = view.camera_from_body[0, :, :, :3].numpy()
+    turned = np.einsum("nij,nj->ni", (rotations[0].T @ rotations)[bodies.numpy()], normals)
+    ratios = scanned[:, 3] / ILLUMINATION.describe_surfaces(turned, np.eye(4))[:, 3]
+    gains, middle = torch.from_numpy(np.where(ratios > 0, np.sqrt(ratios), 1))[:, None], 0.5 / SH_DC
+    sh_dc, sh_rest = (gaussians.sh_dc + middle) * gains - middle, gaussians.sh_rest * gains[:, None]
+    return torch.from_numpy(scanned), replace(gaussians, sh_dc=sh_dc, sh_rest=sh_rest)
 
 
 def generate_scene(workload: Workload, view_count: int) -> SplatScene:

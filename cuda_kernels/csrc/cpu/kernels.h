@@ -7,6 +7,7 @@
 #include "../common/meshing.h"
 #include "../common/project_backward.h"
 #include "../common/shadows.h"
+#include "../common/triangles.h"
 
 constexpr int kTile = 32;         // pixels; 64 patches of 4 x 4, so a 64-bit mask covers a tile
 constexpr int kRun = 2048;        // Gaussians that one task projects and sorts into tiles
@@ -21,7 +22,8 @@ constexpr int kLossStrip = 120;   // rows that one task of the color loss covers
 // Color is (views, height, width, 3).
 #define SB_PICTURE_PARAMETERS float red, float green, float blue, unsigned char *rgb, float *depth, int *ids
 
-void project(SB_PROJECTION_PARAMETERS, Index most_entries, float* splats, int* spans, Index* cells, Index* tile_starts);
+void project(SB_PROJECTION_PARAMETERS, SB_RELIGHTING_PARAMETERS, Index most_entries, float* splats, int* spans, Index* cells,
+             Index* tile_starts);
 void write_entries(SB_LAYOUT_PARAMETERS, const int* spans, const Index* cells, uint64_t* entries);
 void blend(SB_LIST_PARAMETERS, uint64_t* masks, float red, float green, float blue, float* color, float* opacity,
            float* blended_depth, float* depth, int* ids);
@@ -46,6 +48,7 @@ void count_cubes(SB_CUBES_PARAMETERS, int* codes, int* vertex_counts, int* face_
 void write_cubes(SB_CUBES_PARAMETERS, const Index* keys, const int* codes, const int* vertex_ends,
                  const int* face_ends, float* vertices, int* faces);
 
+void draw_meshes(SB_MESH_PARAMETERS, unsigned char* rgb, float* depth, int* ids);
 void hidden_light(SB_CASTERS_PARAMETERS, const float* points, const int* bodies, float* hidden);
 void shade_lattice(SB_SHADED_PARAMETERS, float* gains);
 void shade_cells(SB_SHADED_PARAMETERS, const float* gains, unsigned char* rgb);

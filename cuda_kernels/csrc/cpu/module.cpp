@@ -78,6 +78,7 @@ SB_MODULE(SB_MODULE_NAME) {
   SB_DEFINE(carve);
   SB_DEFINE(count_cubes);
   SB_DEFINE(write_cubes);
+  SB_DEFINE(draw_meshes);
   SB_DEFINE(hidden_light);
   SB_DEFINE(shade_lattice);
   SB_DEFINE(shade_cells);

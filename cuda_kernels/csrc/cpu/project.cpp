@@ -41,8 +41,8 @@ SB_INLINE Spans spans_of(const Lanes* splat, const Layout& layout) {
 }
 
 template <int kRest>
-void project_group(const ProjectionInput& in, const Layout& layout, int view, RowRange rows, float* splats,
-                   Spans& spans) {
+void project_group(const ProjectionInput& in, const Relighting& relighting, const Layout& layout, int view, RowRange rows,
+                   float* splats, Spans& spans) {
   spans.first = IntLanes{} + Spans::kNoTile;
   Group<kRest> group(in, rows);
   if (all_outside(group.input, view)) return;
@@ -53,9 +53,15 @@ void project_group(const ProjectionInput& in, const Layout& layout, int view, Ro
   outline(placed, shape.opacity, in, view, splat);
   if (!any_of(splat[kReach] > 0.0f)) return;
   group.read_colors();
-  const Vec3<Lanes> color = shade<kRest>(ColumnRows(), placed, group.input.gaussians);
-  splat[kRed] = color.x, splat[kGreen] = color.y, splat[kBlue] = color.z;
+  Vec3<Lanes> color = shade<kRest>(ColumnRows(), placed, group.input.gaussians);
   splat[kBody] = to_float(LaneRows{0}.load(group.input.bodies));
+  if (relighting.enabled && any_of(splat[kBody] > 0.0f)) {
+    Columns<4> surface;
+    surface.read(relighting.surfaces, rows);
+    color = color * relighting.gain(surface.values, placed.camera_from_body,
+                                    in.camera_from_body + Index(view) * in.body_count * 12);
+  }
+  splat[kRed] = color.x, splat[kGreen] = color.y, splat[kBlue] = color.z;
   spans = spans_of(splat, layout);
   columns.write(splats, {rows.first, kLanes});
 }
@@ -75,7 +81,7 @@ Index entries_under(const Spans* spans, int groups, int across) {
 }  // namespace
 
 // The last of `tile_starts` is the number of entries. If that is above `most_entries`, the other outputs are invalid.
-void project(SB_PROJECTION_PARAMETERS, Index most_entries, float* splats, int* spans, Index* cells,
+void project(SB_PROJECTION_PARAMETERS, SB_RELIGHTING_PARAMETERS, Index most_entries, float* splats, int* spans, Index* cells,
              Index* tile_starts) {
   const ProjectionInput in = SB_PROJECTION_INPUT;
   const Layout layout = SB_LAYOUT;
@@ -88,7 +94,7 @@ void project(SB_PROJECTION_PARAMETERS, Index most_entries, float* splats, int* s
     Spans* run_spans = reinterpret_cast<Spans*>(spans) + (layout.first_splat(view) + Index(run) * kRun) / kLanes;
     int groups = 0;
     layout.for_groups(run, [&](Index first, int rows) {
-      project_one(in, layout, view, {first, rows}, view_splats, run_spans[groups++]);
+      project_one(in, SB_RELIGHTING, layout, view, {first, rows}, view_splats, run_spans[groups++]);
     });
     if (may_overflow && (total += entries_under(run_spans, groups, layout.across)) > most_entries) return;
     Index* counts = cells + layout.first_cell(view, run);

@@ -2,6 +2,7 @@
 //
 // It runs twice: to count each tile's entries, and to write them. Projecting again is cheaper than storing
 // and fetching every splat, and one kernel does both passes, so that they round alike and agree on every tile.
+#include "../common/illumination.h"
 #include "../common/project.h"
 #include "staging.cuh"
 #include "tiles.cuh"
@@ -75,8 +76,8 @@ SB_INLINE void list_tiles(const float* splat, bool visible, int first_gaussian, 
 }
 
 // The views are divided into `groups`, and a block takes kThreads Gaussians through the views of one group.
-SB_KERNEL_FOR(3) project(SB_PROJECTION_PARAMETERS, int groups, int first_number, int writing, const Index* ends,
-                         int* lengths, Entry* entries, Footprint* footprints) {
+SB_KERNEL_FOR(3) project(SB_PROJECTION_PARAMETERS, SB_RELIGHTING_PARAMETERS, int groups, int first_number, int writing,
+                         const Index* ends, int* lengths, Entry* entries, Footprint* footprints) {
   __shared__ Staging staging;
   const ProjectionInput in = SB_PROJECTION_INPUT;
   const Listing out{writing != 0, first_number, ends, lengths, entries, footprints};
@@ -95,10 +96,16 @@ SB_KERNEL_FOR(3) project(SB_PROJECTION_PARAMETERS, int groups, int first_number,
     const bool visible = gaussian < count && splat[kReach] > 0.0f;
     if (!__any_sync(kAllLanes, visible)) continue;
     if (writing) {
+      float gain = 1.0f;
+      if (relights && visible && bodies[gaussian] > 0) {
+        float surface[4];
+        OneRow{gaussian}.load_row(surfaces, surface);
+        gain = SB_RELIGHTING.gain(surface, placed.camera_from_body, camera_from_body + Index(view) * body_count * 12);
+      }
       with_rest_count(rest_count, [&](auto rests) {
         constexpr int kRest = decltype(rests)::value;
         if (!fetched) for_staged<3 * kRest>(first_gaussian, count, [&](Index from, int to) { rest[to] = sh_rest[from]; });
-        if (visible) footprints[Index(view) * count + gaussian] = Footprint::of(splat, shade<kRest>(row, placed, staged));
+        if (visible) footprints[Index(view) * count + gaussian] = Footprint::of(splat, shade<kRest>(row, placed, staged) * gain);
       });
       fetched = true;
     }

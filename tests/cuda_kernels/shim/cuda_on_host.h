@@ -160,6 +160,7 @@ inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 template <class T> T atomicAdd(T* sum, T term) { return std::exchange(*sum, *sum + term); }
+template <class T> T atomicMax(T* most, T value) { return std::exchange(*most, std::max(*most, value)); }
 template <class T> T atomicOr(T* bits, T more) { return std::exchange(*bits, *bits | more); }
 
 struct alignas(8) float2 {
