@@ -13,7 +13,8 @@ from reconstruct.core.transforms import make_pose, rotation_about_z, transform_p
 from reconstruct.core.warnings import ROBOT_PLACEMENT, BuildWarning
 from reconstruct.scene.manifest import Manifest, Robot, SceneObject, Source
 from simbridge.core.poses import make_downward_pose, raise_pose
-from simbridge.rendering.camera_placement import make_wrist_camera, place_fixed_camera
+from simbridge.rendering.camera_placement import make_wrist_camera
+from simbridge.rendering.fixed_camera import place_fixed_camera
 from simbridge.robots.model import DEFAULT_ROBOT, RobotModel, load_robot_model
 from simbridge.sim import clearance
 from simbridge.sim.world import ROBOT_NAME, World
@@ -95,8 +96,9 @@ def plan_placement(
     with closing(World(folder, manifest, {ROBOT_NAME: move_robot_entry(robot, PARKED_POSE)})) as world:
         cameras = manifest.cameras
         if new_robot is not None or not cameras:
+            radius = _compute_view_radius(model, work_objects, focus)
             defaults = {
-                "fixed": place_fixed_camera(world, focus, _compute_view_radius(model, work_objects, focus)),
+                "fixed": place_fixed_camera(world, focus, radius, points),
                 "wrist": make_wrist_camera(model),
             }
             cameras = [
