@@ -11,7 +11,7 @@ from torch import Tensor
 from cuda_kernels.backends.interface import MAX_ITEMS, KernelArgument, get_backend
 from cuda_kernels.views import CameraImages, Views, check_body_indices
 
-# These constants must match those in csrc/common/shadows.h.
+# These constants must match those in csrc/common/shadows.h and shaded_images.h.
 HULL_PLANES = 24
 CASTER_FLOATS = 6 + 4 * HULL_PLANES
 SHADOW_STRIDE_PX = 4

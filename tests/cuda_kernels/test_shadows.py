@@ -94,3 +94,38 @@ def test_pictures_are_darkened_as_their_points_are(device, size):
     errors = pictures.rgb.cpu().numpy().astype(int) - 200 * LIGHT.compute_gains(hidden).reshape(points.shape)
     assert pictures.rgb.min() < 180
     assert np.abs(errors[:, ::4, ::4]).max() < 1 and np.median(np.abs(errors)) < 1
+
+
+def shade_under_a_roof(device, depth, ids, camera, roof_height):
+    """Return the gains of an image of the block, under an overhead lamp and a roof that is not drawn."""
+    height, width = depth.shape
+    light = Lighting((0, 0, 1), 0.05, (0.75, 0.75, 0.75), (0, 0, 0))
+    poses = np.array([*POSES[:2], make_pose(None, (0, 0, roof_height))])
+    shadows = Shadows.from_casters([*CASTERS[:2], [block(1, 1, 0.02)]], light, device)
+    images = np.full((height, width, 3), 250, np.uint8), depth.astype(np.float32), ids.astype(np.int32)
+    pictures = CameraImages(*(torch.tensor(each[None], device=device) for each in images))
+    intrinsics = make_centered_intrinsics(250, width, height)
+    shadows.cast_on(pictures, Views.from_poses(intrinsics, camera, width, height, poses))
+    return pictures.rgb[0, ..., 0].cpu().numpy() / 250
+
+
+def test_rough_depth_leaves_no_bright_dots_along_a_silhouette_in_shadow(device):
+    camera = look_at((0.01, -0.02, 0.4), (0, 0, 0.12))
+    ways = make_pixel_rays(make_centered_intrinsics(250, 120, 120), (120, 120)) @ camera[:3, :3].T
+    to_top, to_floor = ((level - 0.4) / ways[..., 2] for level in (0.12, 0))
+    # Splats reach a little past a body's hull, and their depth is rough.
+    on_top = (np.abs(camera[:2, 3] + ways[..., :2] * to_top[..., None]) < (0.052, 0.032)).all(axis=2)
+    depth = np.where(on_top, to_top, to_floor) + np.random.default_rng(0).normal(0, 0.002, on_top.shape)
+    gains = shade_under_a_roof(device, depth, on_top, camera, roof_height=0.19)
+    assert 0.2 < on_top.mean() < 0.8
+    np.testing.assert_allclose(gains, 0.5, atol=0.02)
+
+
+def test_a_shadow_reaches_through_a_narrow_gap_and_onto_the_pixels_that_mix_with_it(device):
+    depth, ids = np.full((24, 24), 0.38), np.ones((24, 24))  # The lit top of the block, above the roof.
+    depth[:, 14:], ids[:, 14:] = 0.5, 0
+    depth[:, 5:8], ids[:, 5:8] = 0.5, 0  # The gap lies between two columns of nodes.
+    depth[9, 18], ids[9, 18] = 0.38, 1  # A speck.
+    gains = shade_under_a_roof(device, depth, ids, look_at((0, 0, 0.5), (0, 0, 0), (0, 1, 0)), 0.06)
+    expected = [1] * 4 + [0.875] + [0.5] * 3 + [0.875] + [1] * 4 + [0.875] + [0.5] * 10
+    np.testing.assert_allclose(gains, np.tile(expected, (24, 1)), atol=0.01)

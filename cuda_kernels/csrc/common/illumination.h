@@ -10,9 +10,6 @@ constexpr float kHighlightWidth = 0.04f;      // 1 - cos(the angle at which a hi
 constexpr float kBounceShare = 0.7f;          // of the light that a white hollow gives back to itself
 
 template <class T>
-SB_INLINE Vec3<T> spread(Vec3<float> v) { return {filled<T>(v.x), filled<T>(v.y), filled<T>(v.z)}; }
-
-template <class T>
 SB_INLINE Vec3<T> normalized(Vec3<T> v) { return v * (1.0f / square_root(dot(v, v) + 1e-20f)); }
 
 SB_INLINE Vec3<float> vec3_at(const float* values) { return {values[0], values[1], values[2]}; }

@@ -8,10 +8,12 @@
 #ifdef __CUDACC__
 #define SB_INLINE __device__ __forceinline__
 #define SB_UNROLL _Pragma("unroll")
+#define SB_VECTORIZE SB_UNROLL
 #else
 #include <math.h>
 #define SB_INLINE inline __attribute__((always_inline))
 #define SB_UNROLL _Pragma("GCC unroll 16")
+#define SB_VECTORIZE _Pragma("GCC unroll 1")  // a short loop is vectorized only if it is not unrolled first
 #endif
 
 using Index = long long;
@@ -46,6 +48,9 @@ struct Vec3 {
     return {a.y * b.z - a.z * b.y, a.z * b.x - a.x * b.z, a.x * b.y - a.y * b.x};
   }
 };
+
+template <class T>
+SB_INLINE Vec3<T> spread(Vec3<float> v) { return {filled<T>(v.x), filled<T>(v.y), filled<T>(v.z)}; }
 
 template <class T>
 struct Mat3 {

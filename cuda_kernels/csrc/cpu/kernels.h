@@ -6,7 +6,7 @@
 #include "../common/loss.h"
 #include "../common/meshing.h"
 #include "../common/project_backward.h"
-#include "../common/shadows.h"
+#include "../common/shaded_images.h"
 #include "../common/triangles.h"
 
 constexpr int kTile = 32;         // pixels; 64 patches of 4 x 4, so a 64-bit mask covers a tile

@@ -1,5 +1,5 @@
 // Soft shadows, a point or a node of the lattice to a thread.
-#include "../common/shadows.h"
+#include "../common/shaded_images.h"
 #include "launch.cuh"
 
 SB_KERNEL hidden_light(SB_CASTERS_PARAMETERS, const float* points, const int* bodies, float* hidden) {
@@ -7,9 +7,15 @@ SB_KERNEL hidden_light(SB_CASTERS_PARAMETERS, const float* points, const int* bo
 }
 
 SB_KERNEL shade_lattice(SB_SHADED_PARAMETERS, float* gains) {
-  if (thread_number() < count) SB_SHADED.write_node(int(thread_number()), gains);
+  if (thread_number() >= count) return;
+  const ShadedImages images = SB_SHADED;
+  const Node node = images.node_at(int(thread_number()));
+  const Point gain = images.compute_gain(node.view, node.column * kShadeStep, node.row * kShadeStep);
+  float* const to = gains + 3 * thread_number();
+  to[0] = gain.x, to[1] = gain.y, to[2] = gain.z;
 }
 
 SB_KERNEL shade_cells(SB_SHADED_PARAMETERS, const float* gains, unsigned char* rgb) {
-  if (thread_number() < count) SB_SHADED.shade_cell(int(thread_number()), gains, rgb);
+  const ShadedImages images = SB_SHADED;
+  if (thread_number() < count) images.shade_cell(images.node_at(int(thread_number())), gains, rgb);
 }
