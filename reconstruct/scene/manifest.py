@@ -221,7 +221,7 @@ class InferredShare(Record):
     """How much of a policy camera's images shows something that no photo of the scan saw."""
 
     camera: str
-    shares: dict[str, float]  # By moment of an episode: "start", "grasp" and "end".
+    shares: dict[str, float]  # By moment of an episode, such as "start" or "grasp".
     mostly: Literal["object", "support", "surroundings"]  # What most of those pixels show.
     object: str | None = None  # The object's name, if they mostly show one.
 

@@ -3,7 +3,7 @@
 import json
 import logging
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -206,6 +206,8 @@ def grade(
     """Check whether a scene is ready for evaluation, and say how to fix each problem."""
     from reconstruct.runtime.progress import report_if_slow
     from simbridge.evaluation import grading
+    from simbridge.evaluation.policy_views import render_policy_views
+    from simbridge.placement import place_robot_and_cameras
     from simbridge.scene import load_scene
     from simbridge.tasks.catalog import resolve_task
 
@@ -215,7 +217,9 @@ def grade(
     task_type = None if task is None else resolve_task(task)
     target_index = None if target is None else opened.object_index(target)
     with report_if_slow("Grading the scene"):
-        result = grading.grade_scene(opened.folder, opened.manifest, task_type, target_index)
+        placed = replace(opened, manifest=place_robot_and_cameras(opened.folder, opened.manifest))
+        manifest = render_policy_views(placed, target_index).record_in(placed.manifest)
+        result = grading.grade_scene(opened.folder, manifest, task_type, target_index)
     if as_json:
         print(json.dumps({"grade": result.level, **asdict(result)}, indent=2))
         return

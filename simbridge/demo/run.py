@@ -17,6 +17,7 @@ from simbridge.building.build import build
 from simbridge.core.proportions import CONFIDENCE_LEVEL
 from simbridge.demo.ground_truth import GroundTruthComparison, compare_with_ground_truth
 from simbridge.demo.tabletop import make_tabletop, write_scan
+from simbridge.editing.corrections import edit
 from simbridge.evaluation.evaluate import evaluate
 from simbridge.evaluation.outputs import write_outputs
 from simbridge.evaluation.results import Results, format_rank_range
@@ -96,6 +97,9 @@ def run_demo(folder: Path, config: DemoConfig) -> Results:
 
     logger.info("Step 2 of 3: build its scene")
     scene = build(folder / SCAN_FOLDER, folder / SCENE_FOLDER, config.quality)
+    matches = compare_with_ground_truth(tabletop, scene.manifest).matches
+    names = {match.found.name: {"name": match.true.name} for match in matches if match.found}
+    scene = edit(scene, {"objects": names})  # An instruction names its object.
     comparison = compare_with_ground_truth(tabletop, scene.manifest)
 
     logger.info("Step 3 of 3: rank %d policies on %s", len(DEMO_POLICIES), TASK)
@@ -147,7 +151,6 @@ def write_demo_page(
         comparison=comparison,
         tilt_degrees=np.degrees(comparison.tilt),
         env_spec=env_spec,
-        true_names={match.found.name: match.true.name for match in comparison.matches if match.found},
         rows=rows,
         board=results.boards()[0],
         rank_range=format_rank_range,

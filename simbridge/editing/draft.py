@@ -20,6 +20,7 @@ from reconstruct.scene.reader import list_scene_files, read_manifest
 from reconstruct.scene.triangles import Triangles, write_obj
 from reconstruct.scene.urdf import write_urdf
 from reconstruct.scene.writer import write_manifest
+from simbridge.evaluation.policy_views import render_policy_views
 from simbridge.placement import place_robot_and_cameras, plan_placement
 from simbridge.reports.scene_report import REPORT_NAME, write_scene_report
 from simbridge.scene import load_scene
@@ -168,8 +169,12 @@ def finalize_scene(
     draft.place_robot(new_robot)
     write_manifest(folder, draft.manifest)
     with report_if_slow("Writing the report"):
-        write_scene_report(load_scene(folder, device))
-    return draft.manifest
+        scene = load_scene(folder, device)
+        views = render_policy_views(scene)
+        write_scene_report(scene, views)
+    manifest = views.record_in(draft.manifest)
+    write_manifest(folder, manifest)
+    return manifest
 
 
 def _copy_one_version(scene: Path, folder: Path) -> tuple[Manifest, dict[str, Any]]:

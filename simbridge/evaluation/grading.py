@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from reconstruct.core.errors import InputError
+from reconstruct.core.warnings import NO_PERCEPTUAL_DISTANCE
 from reconstruct.physics.settling import measure_drifts
 from reconstruct.runtime.progress import report_if_slow
-from reconstruct.scene.manifest import Manifest, SceneObject, Support
+from reconstruct.scene.manifest import InferredShare, Manifest, SceneObject, Support
 from simbridge.placement import find_unreachable_objects, place_robot_and_cameras
 from simbridge.sim.world import World
 from simbridge.tasks.setup import set_up_task
 from simbridge.tasks.task import Task
 
-if TYPE_CHECKING:  # `simbridge grade` does not load PyTorch.
+if TYPE_CHECKING:  # Grading does not load PyTorch.
     from simbridge.rollout.env_spec import EnvSpec
     from simbridge.rollout.episode import SceneTask
 
@@ -29,6 +30,8 @@ GRADE_LEVELS = READY, USABLE, POOR = ("ready", "usable", "poor")
 
 # Each pair is the worst value that is still ready, and still usable. They are not fitted to robot data.
 PSNR_LIMITS_DB = (25.0, 20.0)
+PERCEPTUAL_DISTANCE_LIMITS = (0.2, 0.45)
+INFERRED_SHARE_LIMITS = (0.15, 0.5)
 DEPTH_ERROR_LIMITS_M = (0.004, 0.01)
 UNSEEN_SHARE_LIMITS = (0.15, 0.4)
 DRIFT_LIMITS_M = (0.001, 0.005)
@@ -65,7 +68,10 @@ class Grade:
 def grade_scene(
     folder: Path, manifest: Manifest, kind: type[Task] | None = None, target: int | None = None
 ) -> Grade:
-    """Grade a scene, or the task `kind` in it. For a task, only the target's scan coverage is graded."""
+    """Grade a scene, or the task `kind` in it. For a task, only the target's scan coverage is graded.
+
+    Nothing is rendered. The cameras' inferred shares are those that `policy_views` recorded in the manifest.
+    """
     manifest, subject = place_robot_and_cameras(folder, manifest), "scene"
     with closing(World(folder, manifest)) as world:
         entries, reach = manifest.objects, [_check_reach(world)]
@@ -75,12 +81,15 @@ def grade_scene(
     checks = [
         *_check_fidelity(manifest),
         _check_view_spread(manifest),
+        *(_check_inferred(manifest, camera) for camera in manifest.quality.inferred),
         *map(_check_coverage, entries),
         _check_stability(folder, manifest),
         *reach,
         *_check_assumptions(manifest, entries),
     ]
-    checks += [GradeCheck("build", USABLE, "The build gave a warning.", w) for w in manifest.quality.warnings]
+    # A missing figure is no fault of the scene.
+    warnings = manifest.without_warnings(NO_PERCEPTUAL_DISTANCE).quality.warnings
+    checks += [GradeCheck("build", USABLE, "The build gave a warning.", warning) for warning in warnings]
     return Grade(subject, checks)
 
 
@@ -100,6 +109,10 @@ def _check_fidelity(manifest: Manifest) -> Iterator[GradeCheck]:
         fix = f"Scan again more slowly, in steady light and with the exposure locked{longer}."
         finding = f"Held-out views render at {psnr:.1f} dB PSNR in the workspace."
         yield _rate_value("images", psnr, PSNR_LIMITS_DB, finding, fix)
+        if (distance := manifest.quality.workspace_perceptual_distance) is not None:
+            fix = f"Scan again from nearer and more slowly, in more light{longer}."
+            finding = f"Held-out views have a perceptual distance of {distance:.2f} in the workspace."
+            yield _rate_value("features", distance, PERCEPTUAL_DISTANCE_LIMITS, finding, fix)
         fix = "Scan from nearer. If the poses came with the scan, try --poses track."
         finding = f"Their median depth error there is {1000 * error:.1f} mm."
         yield _rate_value("depth", error, DEPTH_ERROR_LIMITS_M, finding, fix)
@@ -114,6 +127,22 @@ def _check_view_spread(manifest: Manifest) -> GradeCheck:
     finding = f"The scan's views span {spread:.0f}°."
     fix = "Walk around the workspace as you scan."
     return _rate_value("views", spread, VIEW_SPREAD_LIMITS_DEG, finding, fix)
+
+
+def _check_inferred(manifest: Manifest, inferred: InferredShare) -> GradeCheck:
+    name, share = f"the {inferred.camera} camera", float(np.mean(list(inferred.shares.values())))
+    is_fixed = any(camera.mount == "scene" for camera in manifest.cameras if camera.name == inferred.camera)
+    backdrop = ", or give it a photo as its `backdrop`" if is_fixed else ""
+    fix = {
+        "object": f"Scan {inferred.object} from all sides, or add a second scan of it.",
+        "support": f"Scan all of the table that {name} sees, or add a second scan of the empty table.",
+        "surroundings": f"Scan what {name} sees around the table, from where that camera is{backdrop}.",
+    }[inferred.mostly]
+    moments = _join_with_and([f"{value:.0%} at the {moment}" for moment, value in inferred.shares.items()])
+    finding = f"{share:.0%} of {name}'s pixels are inferred: {moments}."
+    if not manifest.built_from.marks_inferred:
+        finding = f"At least {finding} Inpainted splats are not counted, since the build did not mark them."
+    return _rate_value("inferred", share, INFERRED_SHARE_LIMITS, finding, fix)
 
 
 def _check_coverage(entry: SceneObject) -> GradeCheck:

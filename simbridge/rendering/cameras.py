@@ -20,6 +20,7 @@ from simbridge.rendering.images import (
     subsample_points,
     to_numpy,
 )
+from simbridge.rendering.inferred import render_inferred_shares
 from simbridge.rendering.markers import Marker, paint_goals
 from simbridge.rendering.scene_splats import MAX_STATIC_LAYERS, SplatBodies
 from simbridge.rendering.snapshots import Snapshot
@@ -97,6 +98,15 @@ class CameraRig:
             for episode in episodes
         ]
         return View(*(np.concatenate([vars(part)[image] for part in parts]) for image in vars(parts[0])))
+
+    def render_inferred(self, camera: Camera, snapshots: Sequence[Snapshot]) -> np.ndarray:
+        """Return the (V, H, W) share of each pixel that shows something that no photo saw."""
+        poses = np.array([snapshot.scene_from_camera(camera) for snapshot in snapshots])
+        scene_from_body = np.array([snapshot.scene_from_body for snapshot in snapshots])
+        size = (camera.width, camera.height)
+        return render_inferred_shares(
+            self._splats, np.array(camera.intrinsics), poses, *size, scene_from_body
+        )
 
     def _render_nominal(self, camera: Camera, snapshots: Sequence[Snapshot]) -> View[Any]:
         intrinsics = np.array(camera.intrinsics)

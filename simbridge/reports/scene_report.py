@@ -1,6 +1,5 @@
 """Write a scene's `report.html`: renders of the scene and of each object, its physics and its grade."""
 
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,18 +19,15 @@ from reconstruct.scene.splat_operations import make_disc_splats, transform_splat
 from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.supports import make_top_polygon
 from simbridge.evaluation.grading import grade_scene
+from simbridge.evaluation.policy_views import CameraViews, PolicyViews, render_policy_views
 from simbridge.pages.html import write_page
 from simbridge.pages.images import EmbeddedDepth, EmbeddedImage
 from simbridge.rendering.camera_placement import resize_camera
-from simbridge.rendering.cameras import CameraRig
 from simbridge.rendering.images import View
 from simbridge.rendering.scene_splats import SplatBodies
-from simbridge.rendering.snapshots import Snapshot
 from simbridge.reports import viewpoints
 from simbridge.reports.outlines import Outline, get_object_color, outline_objects
 from simbridge.scene import Scene
-from simbridge.sim import clearance
-from simbridge.sim.world import World
 
 CLOSEUP_SIZE_PX = 192
 CLOSEUP_BACKGROUND = (0.91, 0.92, 0.93)
@@ -40,9 +36,11 @@ CLOSEUP_ELEVATION_RAD = np.radians(40)  # This shows both the sides and the insi
 PIECE_COLORS = colormaps["tab10"]
 PIECE_SPLAT_COUNT = 60_000
 
-# Each size is the longer side of the image.
-ROBOT_VIEW_SIZE_PX = 480
-PREVIEW_SIZE_PX = 160
+PREVIEW_SIZE_PX = 160  # The longer side.
+
+HATCH_COLOR = (255, 0, 200)
+HATCH_LINES_PER_SIDE = 32
+HATCH_OPACITIES = (0.6, 0.1)  # On the lines and between them.
 
 DEPTH_STEP_PX = 8
 MAX_OVERVIEWS = 3
@@ -79,19 +77,29 @@ class NumberedPicture:
     geometry: dict[str, object]
 
 
-def write_scene_report(scene: Scene) -> Path:
-    """Write the report into the scene's folder, and return its path."""
+@dataclass(frozen=True)
+class PolicyPicture:
+    moment: str
+    inferred_share: float
+    plain: EmbeddedImage
+    marked: EmbeddedImage
+
+
+def write_scene_report(scene: Scene, views: PolicyViews | None = None) -> Path:
+    """Write the report into the scene's folder, and return its path. `views` are rendered if not given."""
+    views = views or render_policy_views(scene)
     path = scene.folder / REPORT_NAME
     write_page(
         path,
         "scene.html",
         manifest=scene.manifest,
-        grade=grade_scene(scene.folder, scene.manifest),
+        grade=grade_scene(scene.folder, views.record_in(scene.manifest)),
         comparisons=render_held_out_pairs(scene),
         gallery=render_numbered_pictures(scene),
         overviews=render_overviews(scene),
         closeups=render_closeups(scene),
-        robot_views=render_robot_views(scene),
+        policy_views=[(each.camera, embed_policy_views(each)) for each in views.cameras],
+        target=views.target,
         support_paths=[_trace_outline(support) for support in scene.manifest.supports],
     )
     return path
@@ -142,22 +150,21 @@ def render_overviews(scene: Scene) -> list[Overview]:
     return overviews
 
 
-def render_robot_views(scene: Scene) -> list[tuple[Camera, EmbeddedImage]]:
-    """Render each policy camera's view with the arm in its ready pose. A scene without a robot has none."""
-    manifest = scene.manifest
-    if manifest.robot is None:
-        return []
-    with closing(World(scene.folder, manifest)) as world:
-        ready = clearance.find_start_joints(world)
-        arm = world.robot
-        arm.teleport(arm.kinematics.rest if ready is None else ready, arm.model.gripper.start_opening)
-        rig = CameraRig(scene.splats, world, marker=None)
-        snapshot = Snapshot.from_world(world, goal=np.zeros(3))
-    views = []
-    for camera in manifest.cameras:
-        view = rig.render(resize_camera(camera, ROBOT_VIEW_SIZE_PX), [snapshot])
-        views.append((camera, EmbeddedImage.from_rgb(view.to_numpy().rgb[0])))
-    return views
+def embed_policy_views(views: CameraViews) -> list[PolicyPicture]:
+    """Return a camera's picture at each moment, plain and with its inferred pixels hatched."""
+    rows, columns = np.indices(views.inferred.shape[1:])
+    period = max(views.inferred.shape[1:]) / HATCH_LINES_PER_SIDE
+    hatch = np.where((rows + columns) % period < period / 3, *HATCH_OPACITIES)
+    pictures = []
+    for (moment, share), rgb, inferred in zip(
+        views.summary.shares.items(), views.rgb, views.inferred, strict=True
+    ):
+        opacity = (hatch * inferred)[..., None]
+        marked = np.rint(rgb + opacity * (np.array(HATCH_COLOR) - rgb)).astype(np.uint8)
+        pictures.append(
+            PolicyPicture(moment, share, EmbeddedImage.from_rgb(rgb), EmbeddedImage.from_rgb(marked))
+        )
+    return pictures
 
 
 def render_closeups(scene: Scene) -> list[ObjectCloseup]:

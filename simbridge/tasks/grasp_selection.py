@@ -136,11 +136,18 @@ class GraspSelector:
         )
         self.brushed = find_brushed_bodies(world, target)
 
-    def find_picks(self, height: float, excluded: Container[Grasp] = ()) -> Iterator[Pick]:
-        """Yield the picks that raise the target's lowest point to `height`, the best first."""
+    def find_picks(
+        self, height: float, excluded: Container[Grasp] = (), must_hold: bool = True
+    ) -> Iterator[Pick]:
+        """Yield the picks that raise the target's lowest point to `height`, the best first.
+
+        Without `must_hold`, grasps are not simulated, so the target may slip from them.
+        """
         paths_left = MAX_THOROUGH_PATHS if self._is_thorough else MAX_QUICK_PATHS
         for candidate, angles in self._find_reachable():
-            if candidate.grasp in excluded or not self._plan.holds(self._world, self._target, candidate):
+            if candidate.grasp in excluded:
+                continue
+            if must_hold and not self._plan.holds(self._world, self._target, candidate):
                 continue
             lift_key = (candidate.grasp, candidate.flip, height, self._is_thorough)
             if lift_key not in self._cache:

@@ -47,7 +47,8 @@ def test_one_scan_becomes_a_scene_with_a_robot_cameras_and_a_report(folder, buil
     origin = manifest.built_from
     assert (origin.scan_name, origin.quality, origin.hold_out) == ("table ü", "brief", True)
     page = read_page(folder / "scene" / "report.html")
-    assert len(page.section("robot").all("img")) == 2
+    assert len(page.section("robot").all("figure")) == 6
+    assert [list(camera.shares) for camera in manifest.quality.inferred] == [["start", "grasp", "end"]] * 2
     assert not list(folder.glob(".*"))
 
 
@@ -56,6 +57,8 @@ def test_the_summary_is_on_stdout_and_the_device_and_each_warning_on_stderr(fold
     box, can = (f"{entry.name}: {100 * entry.size[0]:.1f} x" for entry in manifest.objects)
     for words in (box, can, f"PSNR {manifest.quality.psnr_db:.1f} dB", "never used", "scene/report.html"):
         assert words in built.stdout
+    assert 0 < manifest.quality.perceptual_distance < 1
+    assert f"perceptual distance {manifest.quality.perceptual_distance:.3f}" in built.stdout
     assert built.stderr.startswith("Device: cpu")
     assert warnings(built) == manifest.quality.warnings != []
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from reconstruct.scene.reader import read_manifest
 from reconstruct.splats.presets import QUALITY_PRESETS
 from simbridge.demo.run import DEMO_POLICIES, DemoConfig, run_demo
 from tests.simbridge.reports.pages import read_page
@@ -58,6 +59,18 @@ def test_found_sizes_stand_beside_the_known_ones(page):
     assert [row[0].split()[0] for row in rows] == ["box", "can", "cup", "bowl"]
     for _, known, found, _ in rows:
         assert sides(found) == pytest.approx(sides(known), abs=1.0)
+
+
+def test_the_objects_are_named_so_that_the_instruction_means_something(folder):
+    assert {entry.name for entry in read_manifest(folder / "scene").objects} == {"box", "can", "cup", "bowl"}
+
+
+def test_the_table_of_objects_is_not_cut_off_beside_its_picture(folder, tab):
+    tab.goto((folder / "index.html").as_uri())
+    for width in (970, 1000, 1200):
+        tab.set_viewport_size({"width": width, "height": 700})
+        table, section = (tab.locator(name).bounding_box() for name in ("#scene table", "#scene"))
+        assert table["x"] + table["width"] <= section["x"] + section["width"] + 1
 
 
 def test_the_ranking_is_that_of_the_evaluation_with_the_expert_above_chance(folder, page):

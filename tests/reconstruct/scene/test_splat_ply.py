@@ -3,8 +3,9 @@ import pytest
 import torch
 import trimesh
 
-from cuda_kernels.gaussians import SH_REST_COUNTS, Gaussians
+from cuda_kernels.gaussians import SH_REST_COUNTS, Gaussians, concatenate
 from reconstruct.core.errors import InputError
+from reconstruct.scene.splat_operations import transform_splats
 from reconstruct.scene.splat_ply import read_ply, write_ply
 
 
@@ -24,6 +25,15 @@ def test_splats_come_back_as_they_were_written(tmp_path, count, rest):
     read = read_ply(tmp_path / "a.ply").tensors()
     torch.testing.assert_close(read, splats.tensors())
     assert all(tensor.is_contiguous() for tensor in read)
+
+
+def test_inferred_marks_follow_their_splats_into_the_file(tmp_path):
+    splats = concatenate([gaussians(2, rest=0).mark_inferred(), gaussians(3)])[torch.tensor([4, 0, 2, 1])]
+    write_ply(tmp_path / "a.ply", transform_splats(splats, np.eye(4)))
+    assert read_ply(tmp_path / "a.ply").is_inferred().tolist() == [False, True, False, True]
+    assert len(trimesh.load(tmp_path / "a.ply").vertices) == 4
+    write_ply(tmp_path / "a.ply", gaussians(3))
+    assert not read_ply(tmp_path / "a.ply").is_inferred().any()
 
 
 def test_another_reader_finds_the_standard_properties(tmp_path):

@@ -57,7 +57,7 @@ def test_without_usable_weights_a_build_uses_geometry_and_says_so(tmp_path, capl
         closed_port.bind(("127.0.0.1", 0))
         offline = {"HF_ENDPOINT": f"http://127.0.0.1:{closed_port.getsockname()[1]}", "NO_PROXY": "127.0.0.1"}
         environment = os.environ | offline | {"HF_HUB_CACHE": str(cache.parent)}
-        line = [*COMMAND, "build", scan, "-o", tmp_path / "scene", "--quality", "brief"]
+        line = [*COMMAND, "build", scan, "-o", tmp_path / "scene", "--quality", "brief", "--hold-out"]
         result = subprocess.run(line, env=environment, capture_output=True, text=True)
         if fault == "are damaged":
             again = subprocess.run(line, env=environment, capture_output=True, text=True)
@@ -66,6 +66,8 @@ def test_without_usable_weights_a_build_uses_geometry_and_says_so(tmp_path, capl
     manifest = read_manifest(tmp_path / "scene")
     assert (manifest.built_from.segmenter, len(manifest.objects)) == ("geometry", 1)
     assert fault in result.stderr and any(fault in warning for warning in manifest.quality.warnings)
+    assert manifest.quality.psnr_db and manifest.quality.perceptual_distance is None
+    assert "DINOv2 was not used" in result.stderr and "perceptual distance not measured" in result.stdout
     caplog.set_level("INFO", "simbridge")
-    assert not is_up_to_date(BuildConfig(scan, tmp_path / "scene", "brief"))
+    assert not is_up_to_date(BuildConfig(scan, tmp_path / "scene", "brief", hold_out=True))
     assert "now available" in caplog.text

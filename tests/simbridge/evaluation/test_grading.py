@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from reconstruct.core.warnings import NO_PERCEPTUAL_DISTANCE, BuildWarning
 from reconstruct.scene.manifest import Quality, UnseenSurface
 from simbridge.evaluation.grading import grade_scene
 from simbridge.placement import place_robot_and_cameras
@@ -38,6 +39,8 @@ def outcome(scene, manifest, *task):
 
 def test_a_scene_is_ready_only_once_nothing_is_assumed(table_scene, known):
     assert outcome(table_scene, known) == ("ready", [])
+    unmeasured = known.with_warnings(BuildWarning(NO_PERCEPTUAL_DISTANCE, "It was not measured."))
+    assert outcome(table_scene, unmeasured) == ("ready", [])
     level, (fix,) = outcome(table_scene, with_box(known, mass=table_scene.manifest.objects[0].mass))
     assert level == "usable" and fix.startswith("Weigh box")
 
@@ -53,6 +56,9 @@ def test_each_shortfall_of_the_scan_makes_it_poor_and_names_its_fix(table_scene,
         ),
         "Scan from nearer": known.model_copy(
             update={"quality": GOOD.model_copy(update={"workspace_depth_error_m": 0.02})}
+        ),
+        "Scan again from nearer": known.model_copy(
+            update={"quality": GOOD.model_copy(update={"workspace_perceptual_distance": 0.6})}
         ),
         "Walk around": known.model_copy(update={"scan_cameras": known.scan_cameras[:1]}),
         "Scan objects": known.model_copy(update={"objects": []}),

@@ -117,8 +117,9 @@ def test_a_closeup_shows_its_object_alone(page):
 
 def test_the_robot_shows_in_its_own_cameras(page):
     section = page.section("robot")
-    assert [figure.all("code")[0].text for figure in section.all("figure")] == ["rgb_fixed", "rgb_wrist"]
-    for image in section.all("img"):
+    assert [title.all("code")[0].text for title in section.all("h3")] == ["rgb_fixed", "rgb_wrist"]
+    assert [each.text.split(":")[0] for each in section.all("figcaption")] == ["Start", "Grasp", "End"] * 2
+    for image in section.all("img")[::2]:
         pixels = image.pixels
         assert ((pixels.min(axis=2) > 130) & (np.ptp(pixels, axis=2) < 8)).mean() > 0.005
 
@@ -128,7 +129,7 @@ def test_a_bare_scene_says_what_it_lacks(empty):
     assert "no movable object" in page.section("objects").text
     assert "no robot" in page.section("robot").text
     assert "too few color frames" in page.section("fidelity").text
-    assert [value.text for value in page.all("dd")].count("not measured") == 2
+    assert [value.text for value in page.all("dd")].count("not measured") == 3
     assert "None" not in page.text
     assert measure_color_fraction(page.all("image")[0].pixels, scenes.GREY) > 0.3
 
@@ -136,10 +137,12 @@ def test_a_bare_scene_says_what_it_lacks(empty):
 @pytest.mark.slow
 @pytest.mark.parametrize(("hold_out", "fate"), [(True, "never used"), (False, "used those frames after")])
 def test_the_metrics_say_whether_their_frames_were_used_later(empty, hold_out, fate):
-    quality = Quality(held_out_frames=5, psnr_db=27.34, median_depth_error_m=0.00126)
+    quality = Quality(
+        held_out_frames=5, psnr_db=27.34, median_depth_error_m=0.00126, perceptual_distance=0.1234
+    )
     origin = empty.manifest.built_from.model_copy(update={"hold_out": hold_out})
     page = report(empty, quality=quality, built_from=origin)
-    assert "27.3 dB" in page.text and "1.3 mm" in page.text
+    assert "27.3 dB" in page.text and "1.3 mm" in page.text and "0.123" in page.text
     assert fate in page.section("fidelity").text and "5 frames" in page.section("fidelity").text
 
 
@@ -181,6 +184,7 @@ def test_objects_that_no_one_camera_sees_get_a_picture_each(scene):
 def test_a_browser_shows_the_grade_and_each_photo_beside_its_render(scene, tab):
     held_out = scene.manifest.scan_cameras[0].model_copy(update={"photo": "photo.jpg"})
     Image.new("RGB", (160, 120), (0, 200, 0)).save(scene.folder / "photo.jpg")
+    scene = replace(scene, manifest=place_robot_and_cameras(scene.folder, scene.manifest))
     photo, render = report(scene, held_out_cameras=[held_out]).section("photos").all("img")
     assert (
         measure_color_fraction(photo.pixels, (0, 0.8, 0)) == 1
@@ -193,6 +197,9 @@ def test_a_browser_shows_the_grade_and_each_photo_beside_its_render(scene, tab):
     left, right = (image.bounding_box() for image in tab.locator("#photos img").all())
     assert left["y"] == right["y"] and left["x"] + left["width"] < right["x"]
     assert tab.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert tab.locator("#robot .hatched:visible").count() == 6 and not tab.locator(".plain:visible").count()
+    tab.uncheck("#hatch")
+    assert tab.locator("#robot .plain:visible").count() == 6 and not tab.locator(".hatched:visible").count()
     for width in (1200, 380):
         tab.set_viewport_size({"width": width, "height": 700})
         assert tab.evaluate("document.documentElement.scrollWidth") == width
