@@ -111,7 +111,7 @@ def build_from_far_views(scan: Scan, folder: Path) -> tuple[Scene, list[DepthVie
 
 def score_views(scene: Scene, references: list[DepthView], pictures: Path) -> list[dict[str, Any]]:
     """Score the scene's render of each view, at its aligned pose unless the given one has the higher PSNR."""
-    bodies, poses = scene.splats, scene.entities.poses()
+    bodies, poses = scene.without_fill().splats, scene.entities.poses()
     parts = (bodies.gaussians[bodies.bodies == body] for body in range(bodies.body_count))
     splats = concatenate([transform_splats(part, pose) for part, pose in zip(parts, poses, strict=False)])
     pictures.mkdir(exist_ok=True)

@@ -23,7 +23,7 @@ def measure_perceptual_distance(
     """Return the mean cosine distance between two images' corresponding DINOv2 patch tokens.
 
     The tokens are those of the last layer. Images are reduced to at most 448 pixels along their longer side,
-    and each side is rounded to whole patches. Identical images score 0, and unrelated ones about 0.9.
+    and each side is rounded to whole patches. Identical images score 0, and unrelated ones about 0.75.
 
     Args:
         first: An (H, W, 3) RGB image, as uint8 or as floats in [0, 1].
