@@ -1,4 +1,8 @@
-"""Inpaint what moving an object reveals: the support under and behind it."""
+"""Estimate the support's colors under an object, smoothly.
+
+The estimate tells the support's splats from the object's, and stands in for the hidden support during
+training. `background_inpainting.py` then replaces it with texture.
+"""
 
 import numpy as np
 from scipy import ndimage
@@ -13,7 +17,7 @@ from reconstruct.core.transforms import look_at
 from reconstruct.scene.splat_operations import make_disc_splats
 
 DISC_SPACING_VOXELS = 1.5
-MAX_LINING_DISCS = 6000
+MAX_BODY_DISCS = 6000  # The discs are no denser than this many would be on the whole object.
 
 CONTEXT_MARGINS = 3.0  # Colors are sampled up to this many margins around the object,
 CONTEXT_HEIGHTS = 1.5  # or this many times its height if that is farther.
@@ -21,7 +25,7 @@ PATCH_DEPTH_VOXELS = 0.25  # The inpainted discs lie this far under the support'
 
 
 def _choose_disc_spacing(body: SurfacePoints, voxel: float) -> float:
-    budget_spacing = body.spacing * max(np.sqrt(len(body.points) / MAX_LINING_DISCS), 1)
+    budget_spacing = body.spacing * max(np.sqrt(len(body.points) / MAX_BODY_DISCS), 1)
     return max(DISC_SPACING_VOXELS * voxel, budget_spacing)
 
 

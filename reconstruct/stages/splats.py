@@ -19,10 +19,12 @@ from reconstruct.runtime.stage_cache import StageCache
 from reconstruct.scans.views import get_view_color
 from reconstruct.scene.manifest import Light, Quality
 from reconstruct.scene.shadow_casters import fit_shadow_casters
+from reconstruct.splats.background_inpainting import inpaint_background
 from reconstruct.splats.importing import align_splats, read_external_ply
 from reconstruct.splats.initialization import cover_depth_gaps
 from reconstruct.splats.lighting import StaticShadows, estimate_light
 from reconstruct.splats.metrics import measure_quality
+from reconstruct.splats.occlusion import ScanCamera
 from reconstruct.splats.photos import compute_mean_color
 from reconstruct.splats.presets import get_quality_preset
 from reconstruct.splats.separation import SeparatedSplats, reassign_stray_splats, separate_splats
@@ -34,6 +36,7 @@ from reconstruct.stages.initial_splats import initialize_splats
 # When the objects are separated and the quality is measured, as shares of the training steps.
 SEPARATE_AT_SHARE = 0.65  # The remaining steps repair the seams between objects and background.
 MEASURE_AT_SHARE = 0.8  # The remaining steps also train on the held-out frames.
+INPAINT_AT_SHARE = 0.96  # The remaining steps fit the objects to the inpainted background.
 
 COLOR_BLEEDING_VOXELS = 2.5  # Within this distance, an object's color bleeds into the support's.
 
@@ -79,16 +82,24 @@ def train_splats(
         trainer.train(photos, until, description)
         return reassign_stray_splats(replace(separated, splats=trainer.splats), layout.surface_points, voxel)
 
+    def finish(separated: SeparatedSplats, photos: list[DepthView]) -> SeparatedSplats:
+        separated = inpaint_background(separated, layout.surface_points, ScanCamera.from_views(photos), voxel)
+        return resume(separated, photos, 1.0, "Fitting the objects' edges")
+
     trainer.train(views, SEPARATE_AT_SHARE)
     separated = separate_splats(trainer.splats, layout.surface_points, voxel, shadows)
     views = [_remove_photo_shadows(view, separated, shadows) for view in views]
-    separated = resume(separated, views, 1.0 if config.hold_out else MEASURE_AT_SHARE, "Refining splats")
+    separated = resume(
+        separated, views, INPAINT_AT_SHARE if config.hold_out else MEASURE_AT_SHARE, "Refining splats"
+    )
+    if config.hold_out:
+        separated = finish(separated, views)
     fill = make_fill(separated, views, layout)
     quality = measure_quality(add_fill(separated, fill), shadows, frames, color, layout.workspace)
     if not config.hold_out:
         views += [_remove_photo_shadows(view, separated, shadows) for view in held_out]
         covered = separated.extend_background(cover_depth_gaps(separated.splats, views, depth))
-        separated = resume(covered, views, 1.0, "Adding held-out frames")
+        separated = finish(resume(covered, views, INPAINT_AT_SHARE, "Adding held-out frames"), views)
         fill = make_fill(separated, views, layout)
     return SplatResult(separated, color, shadows.light, quality, fill=fill)
 
@@ -101,6 +112,8 @@ def import_splats(path: Path, fusion: FusedScan, layout: RigidBodies, device: to
     splats = align_splats(imported, path, frames.training, fused.whole, fusion.scene_from_scan, device)
     shadows, color = _estimate_shadows(fused, layout), compute_mean_color(frames.training)
     separated = separate_splats(splats, layout.surface_points, fused.resolution.voxel, shadows)
+    cameras = ScanCamera.from_views(frames.training)
+    separated = inpaint_background(separated, layout.surface_points, cameras, fused.resolution.voxel)
     fill = make_fill(separated, frames.training, layout)
     quality = measure_quality(add_fill(separated, fill), shadows, frames, color, layout.workspace)
     return SplatResult(separated, color, shadows.light, quality, warnings, fill)

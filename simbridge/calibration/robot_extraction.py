@@ -1,7 +1,5 @@
 """Remove a robot that was scanned with the scene, and attach its splats to its links."""
 
-from dataclasses import replace
-
 import numpy as np
 from scipy.spatial import KDTree
 
@@ -17,10 +15,11 @@ from reconstruct.scene.shadow_casters import fit_shadow_casters
 from reconstruct.scene.splat_operations import select_splats, transform_splats
 from reconstruct.scene.splat_ply import read_ply, write_ply
 from reconstruct.scene.supports import get_top_corners
-from reconstruct.splats.inpainting import SupportInpainting
+from reconstruct.splats.background_inpainting import inpaint_background
 from reconstruct.splats.lighting import StaticShadows
 from reconstruct.splats.lining import LINING_DEPTH_VOXELS
-from reconstruct.splats.separation import FOOT_HEIGHT_VOXELS, RIM_WIDTH_VOXELS, SPLAT_REACH_VOXELS
+from reconstruct.splats.occlusion import ScanCamera
+from reconstruct.splats.separation import FOOT_HEIGHT_VOXELS, SPLAT_REACH_VOXELS, SeparatedSplats
 from simbridge.calibration.joint_angles import Posture
 from simbridge.editing.draft import Draft
 from simbridge.rendering.robot_splats import get_link_samples
@@ -30,6 +29,7 @@ from simbridge.robots.model import load_robot_model
 ROBOT_MARGIN_VOXELS = 2 * SPLAT_REACH_VOXELS  # A real arm has cables and covers that its model lacks.
 MIN_ROBOT_PART_SHARE = 0.5  # An object with this share of its surface on the robot is part of the robot.
 MIN_LINK_SPLATS = 20
+BASE_HEIGHT_VOXELS = 16  # The part of the robot up to this height shades the table around its base.
 
 
 def extract_scanned_robot(draft: Draft, robot: Robot, posture: Posture) -> Robot:
@@ -62,7 +62,7 @@ def extract_scanned_robot(draft: Draft, robot: Robot, posture: Posture) -> Robot
     is_robot = (gaps < margin) & off_ground & ((heights > 0) | (gaps < FOOT_HEIGHT_VOXELS * voxel))
     is_robot[len(background) :] = True
 
-    write_ply(path, _inpaint_under_base(select_splats(splats, ~is_robot), surface.data, base[2, 3], voxel))
+    write_ply(path, _inpaint_behind_robot(draft, splats, is_robot, surface.data, base[2, 3]))
     if collision := draft.manifest.background.collision:
         mesh = read_triangles(draft.folder / collision)
         draft.write_background_collision(remove_faces_in_hulls(placed, mesh, margin))
@@ -82,16 +82,18 @@ def extract_scanned_robot(draft: Draft, robot: Robot, posture: Posture) -> Robot
     return robot.model_copy(update={"splats": files, "scanned_posture": dict(posture)})
 
 
-def _inpaint_under_base(splats: Gaussians, points: np.ndarray, height: np.float64, voxel: float) -> Gaussians:
-    """Inpaint the background's splats under a robot with surface `points`, which stands at z = `height`."""
-    reach, rim = SPLAT_REACH_VOXELS * voxel, RIM_WIDTH_VOXELS * voxel
-    foot = SurfacePoints(points, np.zeros_like(points), voxel, float(height))
-    foot = replace(foot, points=points[points[:, 2] < foot.base_height + 4 * reach])
-    level = np.abs(splats.means.numpy()[:, 2] - height) < reach
-    at_foot = level & (foot.footprint_distances(splats.means.numpy()[:, :2], reach) < rim)
-    inpainting = SupportInpainting(foot, select_splats(splats, level & ~at_foot), voxel, reach)
-    patch = [inpainting.splats(rim)] if level.any() else []
-    return concatenate([select_splats(splats, ~at_foot), *patch])
+def _inpaint_behind_robot(
+    draft: Draft, splats: Gaussians, is_robot: np.ndarray, points: np.ndarray, height: float
+) -> Gaussians:
+    """Return the background, inpainted around a robot with surface `points` and its base at `height`."""
+    voxel = draft.manifest.built_from.voxel_size_m
+    points = points[points[:, 2] < height + BASE_HEIGHT_VOXELS * voxel]
+    base = SurfacePoints(points, np.zeros_like(points), voxel, float(height))
+    unmarked = np.zeros(len(splats), bool)
+    separated = SeparatedSplats(splats, is_robot.astype(int), unmarked, unmarked)
+    cameras = ScanCamera.from_stored(draft.manifest.scan_cameras)
+    separated = inpaint_background(separated, [base], cameras, voxel)
+    return select_splats(separated.splats, separated.owners == 0)
 
 
 def _remove_robot_parts(draft: Draft, surface: KDTree, margin: float) -> list[Gaussians]:

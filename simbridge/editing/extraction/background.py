@@ -19,7 +19,9 @@ from reconstruct.scene.splat_ply import read_ply, write_ply
 from reconstruct.scene.supports import distance_outside_support, get_top_corners
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody
+from reconstruct.splats.background_inpainting import inpaint_background
 from reconstruct.splats.lighting import StaticShadows
+from reconstruct.splats.occlusion import ScanCamera
 from reconstruct.splats.separation import reassign_stray_splats, separate_splats
 from simbridge.editing.draft import Draft
 
@@ -40,8 +42,9 @@ def take_splats(draft: Draft, body: RigidBody, cloud: SurfacePoints, on_objects:
         separate_splats(read_ply(path), [cloud], voxel, shading), [cloud], voxel
     )
     # Do not inpaint under an object that stands on another: the patch would float when that one moves.
-    kept = (separated.owners == 0) & ~(separated.inpainted & on_objects)
-    write_ply(path, select_splats(separated.splats, kept))
+    cameras = ScanCamera.from_stored(manifest.scan_cameras)
+    separated = inpaint_background(separated, [] if on_objects else [cloud], cameras, voxel)
+    write_ply(path, select_splats(separated.splats, separated.owners == 0))
     return select_splats(separated.splats, separated.owners == 1)
 
 
