@@ -61,6 +61,7 @@ GROUPS = {
     },
     "cpu": {
         "view": "simulator",
+        "view_times": "view_times",
         "step": "simulator",
         "episodes": "simulator",
         "fusion": "fusion",
@@ -83,7 +84,7 @@ DATA_FOLDERS = {
     "scans": [
         *("builds", "held_out", "push", "real_objects", "real_lifts", "segmentation_cost"),
         *("near_views", "tracking", "disturbed", "killed_batch", "installs", "lerobot_act"),
-        *("view", "step", "episodes", "fusion", "threads", "cpu_limits"),
+        *("view", "view_times", "step", "episodes", "fusion", "threads", "cpu_limits"),
         *("gpu_step", "gpu_convergence", "gpu_environments", "gpu_fusion"),
     ],
     "clutter": ["clutter"],

@@ -101,8 +101,9 @@ def subsample_points(clouds: Sequence[Any], radius: float, size: int) -> Any:
 class Supersampler:
     """Antialiasing for small images, with `factor` samples across each pixel and one at its center.
 
-    The rasterizer dilates every splat by a fraction of a pixel, which makes an arm a third larger in a
-    64-pixel image. With an even `factor`, neighboring pixels share the samples on their edges.
+    Blending assumes that splats cover a pixel independently, so a silhouette grows by about a third of a
+    pixel in spite of the pixel filter. That shows in a small image, whose time goes to splats and hardly to
+    pixels. With an even `factor`, neighboring pixels share the samples on their edges.
     """
 
     factor: int
