@@ -20,7 +20,7 @@ class CameraImages:
         self._gui = gui
         self.panel = gui.add_panel()
         self._tab = self.panel.add_tab("Policy's images")
-        self.panel.float(x=15, y=15, width=PANEL_WIDTH_PX)
+        self.panel.float(x=15, y=-15, width=PANEL_WIDTH_PX)
         self._handles: dict[str, Any] = {}
 
     def load(self, rig: CameraRig) -> None:

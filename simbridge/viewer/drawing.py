@@ -90,6 +90,7 @@ class ViserScene:
         manifest, bodies = world.manifest, scene.without_fill().splats
         self._used.clear()
         self._frames = [self._add_frame(entity.kind, entity.name) for entity in world.entities]
+        self._poses = np.zeros((len(self._frames), 4, 4))
         for body in range(bodies.body_count):
             self._add_splats("Splats", body, select_splats(bodies.gaussians, bodies.bodies.numpy() == body))
         if manifest.background.fill is not None:
@@ -120,8 +121,10 @@ class ViserScene:
 
     def show(self, snapshot: Snapshot) -> None:
         with self._server.atomic():
-            for frame, pose in zip(self._frames, snapshot.scene_from_body, strict=True):
-                frame.position, frame.wxyz = to_viser_pose(pose).values()
+            for index in np.flatnonzero((snapshot.scene_from_body != self._poses).any(axis=(1, 2))):
+                frame = self._frames[index]
+                frame.position, frame.wxyz = to_viser_pose(snapshot.scene_from_body[index]).values()
+            self._poses = snapshot.scene_from_body
             for camera, frame in self._cameras:
                 frame.position, frame.wxyz = to_viser_pose(snapshot.scene_from_camera(camera)).values()
             self._goal.position = snapshot.goal

@@ -17,8 +17,8 @@ def outline_box(bounds: np.ndarray) -> np.ndarray:
 
 
 def outline_cut(bounds: np.ndarray, axis: int, at: float) -> np.ndarray:
-    """Return the (4, 2, 3) edges of the rectangle in which a plane cuts that box."""
-    edges = outline_box(bounds)
+    """Return the (4, 2, 3) edges of a rectangle around that box, in the plane of a cut."""
+    edges = outline_box(bounds + np.array([[-MARGIN_M], [MARGIN_M]]))
     rectangle = edges[(edges[..., axis] < bounds[0, axis]).all(axis=1)]
     rectangle[..., axis] = at
     return np.asarray(rectangle)

@@ -14,6 +14,20 @@ from simbridge.viewer.picking import Pick
 
 MAGENTA, CYAN = (255, 0, 200), (0, 220, 255)
 MARKER_RADIUS_M = 0.006
+MIN_PIECE_SHARE = 0.15  # A cut nearer to an object's end is not suggested.
+
+
+def read_bounds(world: World, name: str) -> np.ndarray:
+    """Return the (2, 3) bounds of an object or a fixture, in its own frame."""
+    entry = next(entry for entry in world.manifest.objects + world.manifest.fixtures if entry.name == name)
+    vertices = read_triangles(world.folder / entry.mesh).vertices
+    return np.array([vertices.min(axis=0), vertices.max(axis=0)])
+
+
+def suggest_cut_axis(bounds: np.ndarray, point: np.ndarray, preferred: int) -> int:
+    """Return `preferred`, unless that cut through `point` only grazes the object, as on a face across it."""
+    shares = np.minimum(point - bounds[0], bounds[1] - point) / np.ptp(bounds, axis=0)
+    return preferred if shares[preferred] >= MIN_PIECE_SHARE else int(shares.argmax())
 
 
 class Selection:
@@ -92,10 +106,8 @@ class SelectionMarks:
             parent = ""
             if pick.kind == "object":
                 entity = entities[pick.name]
-                assert entity.entry is not None
                 parent = self._drawing.get_frame_name(entity)
-                vertices = read_triangles(world.folder / entity.entry.mesh).vertices
-                bounds = np.array([vertices.min(axis=0), vertices.max(axis=0)])
+                bounds = read_bounds(world, pick.name)
                 self._add_lines(f"{parent}/box", outline_box(bounds), MAGENTA)
                 if pick is selection.single:
                     self._add_lines(

@@ -27,6 +27,7 @@ from simbridge.viewer.setup_page import SetupPage
 
 # The view starts beside the first fixed camera, whose frustum would otherwise block it.
 INITIAL_VIEW_TRANSFORM = 1.1 * rotation_about_z(0.6)
+VIEW_FIELD_OF_VIEW_RAD = np.radians(60)  # Vertical.
 
 
 def serve_viewer(
@@ -61,6 +62,7 @@ def serve_viewer(
             drawing.load(scene, env.world, env.context.marker())
             source = Playback(server.gui, replay, snapshots)
         server.initial_camera.position, server.initial_camera.look_at = choose_initial_view(manifest)
+        server.initial_camera.fov = VIEW_FIELD_OF_VIEW_RAD
         announce(url)
         while True:
             due = time.monotonic() + 1 / rate

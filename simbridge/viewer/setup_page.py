@@ -165,7 +165,7 @@ class SetupPage:
     def _refresh(self) -> None:
         """Show the selection and the corrections, and enable the buttons that apply."""
         session = self.session
-        self._marks.draw(self.selection, self.world, CUT_AXES.get(self._objects.cut_axis.value, 2))
+        self._marks.draw(self.selection, self.world, CUT_AXES.index(self._objects.cut_axis.value))
         self._selected.content = format_text(self.selection.describe())
         lines = [f"{number}. {line}" for number, line in enumerate(describe_corrections(session.table), 1)]
         if not session.is_saved:

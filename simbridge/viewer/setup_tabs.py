@@ -12,11 +12,11 @@ from reconstruct.core.errors import unknown_name_error
 from reconstruct.scene.manifest import Camera
 from simbridge.sim.world import World
 from simbridge.viewer import changes
-from simbridge.viewer.selection import Selection
+from simbridge.viewer.selection import Selection, read_bounds, suggest_cut_axis
 from simbridge.viewer.session import SetupSession
 from simbridge.viewer.text import format_text
 
-CUT_AXES = {"its height (z)": 2, "its length (x)": 0, "its width (y)": 1}
+CUT_AXES = ("its length (x)", "its width (y)", "its height (z)")
 PLACES = ("background", "unscanned")
 POINTS = ("object", *PLACES)
 UP = np.array([0.0, 0.0, 1.0])
@@ -52,7 +52,7 @@ class ObjectsTab:
 
         self._name = gui.add_text("Name", "")
         page.add_button("Rename", "Give the selected object this name.", Action(self._rename, is_object))
-        self.cut_axis = gui.add_dropdown("Cut across", list(CUT_AXES))
+        self.cut_axis = gui.add_dropdown("Cut across", CUT_AXES, initial_value=CUT_AXES[2])
         self._pieces = [
             gui.add_text("First piece", "", hint="The piece below the cut, along that axis."),
             gui.add_text("Second piece", ""),
@@ -69,7 +69,11 @@ class ObjectsTab:
         page.add_button("Drop object", "Delete the selected object.", Action(self._drop, is_object))
 
     def fill_in(self) -> None:
-        """Suggest names for the selection."""
+        """Suggest names and a cut for the selection."""
+        if self._selection.is_one_of("object"):
+            pick, chosen = self._selection.require("object"), CUT_AXES.index(self.cut_axis.value)
+            bounds = read_bounds(self._page.world, pick.name)
+            self.cut_axis.value = CUT_AXES[suggest_cut_axis(bounds, pick.point, chosen)]
         name = next(iter(self._selection.object_names), "")
         self._name.value = name
         names = islice(changes.suggest_names(self._session, name), 2) if name else ("", "")
@@ -84,7 +88,7 @@ class ObjectsTab:
         return f"Renamed {old} to {new}."
 
     def _split(self, _client: Any) -> str:
-        pick, axis = self._selection.require("object"), CUT_AXES[self.cut_axis.value]
+        pick, axis = self._selection.require("object"), CUT_AXES.index(self.cut_axis.value)
         names = [field.value.strip() for field in self._pieces]
         changes.split_object(self._session, pick.name, names, "xyz"[axis], pick.point[axis])
         self._selection.select(None)

@@ -1,0 +1,3 @@
+from tests.simbridge.editing.conftest import without_sam
+
+__all__ = ["without_sam"]
