@@ -50,7 +50,11 @@ def inpaint_background(
     inpainted = np.arange(len(joined)) >= kept.sum()
     frozen = np.pad(separated.frozen[~separated.inpainted][kept], (0, inpainted.sum()))
     return SeparatedSplats(
-        joined.to(separated.splats.device), owners, frozen | inpainted | (owners == 0), inpainted
+        joined.to(separated.splats.device),
+        owners,
+        frozen | inpainted | (owners == 0),
+        inpainted,
+        separated.appearances,
     )
 
 

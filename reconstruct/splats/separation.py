@@ -1,17 +1,22 @@
 """Assign splats to the objects and the background, and inpaint what moving an object will reveal."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+import torch
 from scipy.spatial import KDTree
 
 from cuda_kernels.gaussians import Gaussians, concatenate
 from reconstruct.core.surface_points import SurfacePoints
 from reconstruct.scene.splat_operations import find_nearest_colors, get_splat_colors, select_splats
+from reconstruct.splats.confinement import Appearance, confine_splats
 from reconstruct.splats.inpainting import SupportInpainting
 from reconstruct.splats.lighting import StaticShadows
-from reconstruct.splats.lining import make_lining
+from reconstruct.splats.object_surface import ObjectSurface
+from reconstruct.splats.observation import observe_from_cameras
+from reconstruct.splats.occlusion import ScanCamera
+from reconstruct.splats.resurfacing import find_hidden_guesses, find_own_splats, resurface_object
 
 SPLAT_REACH_VOXELS = 4.0  # Training moves splats up to this far from the fused surface.
 COLUMN_REACH_VOXELS = 12.0  # Splats move this far along the line of sight if all photos are from above.
@@ -21,33 +26,35 @@ RIM_WIDTH_VOXELS = 2.0  # The support's splats this close to an object are repla
 MIN_RESIDUAL_SHADE = 0.6  # After shadow removal, the support may still be darkened by this factor.
 DROPPED = -1
 
-# A speck differs from the nearby support by this sum over RGB, and by more than the support's own texture.
-MIN_SPECK_CONTRAST, SPECK_QUANTILE, SPECK_NEIGHBORS = 0.3, 0.95, 40
-
 
 @dataclass(frozen=True)
 class SeparatedSplats:
     splats: Gaussians
     owners: np.ndarray  # (N,): 0 for the background, and i + 1 for object i.
-    frozen: np.ndarray  # (N,) bool: support splats by the objects, which training would discolor.
+    frozen: np.ndarray  # (N,) bool: splats that training would discolor or disturb.
     inpainted: np.ndarray  # (N,) bool: the inpainted splats, which are also frozen.
+    appearances: Sequence[Appearance] = ()  # One for each object, to which training confines it.
 
     def extend_background(self, splats: Gaussians) -> "SeparatedSplats":
         """Return a copy that holds `splats`: the current splats, followed by new ones for the background."""
         added = (0, len(splats) - len(self.owners))
         padded = (np.pad(values, added) for values in (self.owners, self.frozen, self.inpainted))
-        return SeparatedSplats(splats, *padded)
+        return SeparatedSplats(splats, *padded, self.appearances)
 
 
 def separate_splats(
-    splats: Gaussians, bodies: Sequence[SurfacePoints], voxel: float, shadows: StaticShadows
+    splats: Gaussians,
+    bodies: Sequence[SurfacePoints],
+    voxel: float,
+    shadows: StaticShadows,
+    cameras: Sequence[ScanCamera],
 ) -> SeparatedSplats:
     """Assign each splat to a body, remove shadows, and inpaint objects' unseen sides and the support."""
     device, means = splats.device, splats.means.cpu().numpy()
     owners, feet = _assign_by_position(means, bodies, voxel)
     splats = shadows.remove_from(splats, owners).to("cpu")
     frozen = np.zeros(len(owners), bool)
-    added = []
+    patches = []
     for owner, body in enumerate(bodies, start=1):
         level = np.abs(means[:, 2] - body.base_height) < SPLAT_REACH_VOXELS * voxel
         body_splats = select_splats(splats, owners == owner)
@@ -66,41 +73,72 @@ def separate_splats(
         owners[ambiguous[replaced & (level[ambiguous] | (body.supporting_body == 0))]] = DROPPED
         owners[ambiguous[(np.median(unlike_object, axis=1) < unlike_support) & level[ambiguous]]] = owner
         frozen[ambiguous] = owners[ambiguous] == body.supporting_body
-        added.append((make_lining(body, body_splats, voxel), owner, False))
-        if not body.supporting_body:  # Another object has a lining there, and a patch could overhang it.
-            added.append((patch.splats(RIM_WIDTH_VOXELS * voxel), 0, True))
+        if not body.supporting_body:  # Another object has guessed discs there, and a patch could overhang it.
+            patches.append(patch.splats(RIM_WIDTH_VOXELS * voxel))
     kept = owners != DROPPED
-    counts = [kept.sum(), *(len(part) for part, *_ in added)]
-    inpainted = np.repeat([False, *(is_patch for *_, is_patch in added)], counts)
-    return SeparatedSplats(
-        concatenate([select_splats(splats, kept), *(part for part, _, _ in added)]).to(device),
-        np.concatenate([owners[kept], *(np.full(len(part), owner) for part, owner, _ in added)]),
-        np.pad(frozen[kept], (0, len(inpainted) - kept.sum())) | inpainted,
-        inpainted,
+    joined = concatenate([select_splats(splats, kept), *patches]).to(device)
+    added = (0, len(joined) - kept.sum())
+    inpainted = np.arange(len(joined)) >= kept.sum()
+    assigned = SeparatedSplats(
+        joined, np.pad(owners[kept], added), np.pad(frozen[kept], added) | inpainted, inpainted
     )
+    return _resurface_objects(assigned, bodies, voxel, cameras)
 
 
 def reassign_stray_splats(
     separated: SeparatedSplats, bodies: Sequence[SurfacePoints], voxel: float
 ) -> SeparatedSplats:
-    """Reassign to each object the background splats that lie on it, and off-color splats at its base."""
-    splats = separated.splats.to("cpu")
-    means, colors = splats.means.numpy(), get_splat_colors(splats)
-    by_place, feet = _assign_by_position(means, bodies, voxel)
-    owners = np.where((separated.owners == 0) & ~separated.frozen, by_place, separated.owners)
-    for owner, body in enumerate(bodies, start=1):
-        level = np.abs(means[:, 2] - body.base_height) < SPLAT_REACH_VOXELS * voxel
-        level &= owners == body.supporting_body
-        near = np.flatnonzero(level & (feet == owner) & ~separated.inpainted)
-        gaps = body.footprint_distances(means[:, :2], 4 * SPLAT_REACH_VOXELS * voxel)
-        ring = np.flatnonzero(level & (feet == 0) & np.isfinite(gaps))
-        if len(ring) > SPECK_NEIGHBORS and len(near):
-            rows = np.concatenate([near, ring])
-            neighbors = ring[KDTree(means[ring]).query(means[rows], SPECK_NEIGHBORS)[1]]
-            local_colors = np.median(colors[neighbors], axis=1)
-            contrasts, texture = np.split(np.abs(colors[rows] - local_colors).sum(axis=1), [len(near)])
-            owners[near[contrasts > max(MIN_SPECK_CONTRAST, np.quantile(texture, SPECK_QUANTILE))]] = owner
-    return replace(separated, owners=owners)
+    """Give each object the background splats that training moved onto it, or drop them if they differ."""
+    splats, owners = separated.splats.to("cpu"), separated.owners.copy()
+    by_place = _assign_by_position(splats.means.numpy(), bodies, voxel)[0] * (
+        (owners == 0) & ~separated.frozen
+    )
+    for owner, appearance in enumerate(separated.appearances, start=1):
+        strays = select_splats(splats, by_place == owner)
+        owners[by_place == owner] = np.where(find_own_splats(strays, appearance), owner, DROPPED)
+    kept = owners != DROPPED
+    masks = (separated.frozen[kept], separated.inpainted[kept])
+    result = SeparatedSplats(
+        select_splats(separated.splats, kept), owners[kept], *masks, separated.appearances
+    )
+    confine_objects(result, result.splats)
+    return result
+
+
+def _resurface_objects(
+    separated: SeparatedSplats, bodies: Sequence[SurfacePoints], voxel: float, cameras: Sequence[ScanCamera]
+) -> SeparatedSplats:
+    """Keep the objects' splats that the cameras support, and fill the sides that they did not see."""
+    if not bodies:
+        return separated
+    surfaces = [ObjectSurface.from_body(body, voxel) for body in bodies]
+    observations, visibilities = observe_from_cameras(separated.splats, surfaces, cameras)
+    splats, is_background = separated.splats.to("cpu"), separated.owners == 0
+    parts, frozen = [select_splats(splats, is_background)], [separated.frozen[is_background]]
+    appearances = []
+    for owner, (surface, observation) in enumerate(zip(surfaces, observations, strict=True), start=1):
+        rows = separated.owners == owner
+        part, appearance = resurface_object(
+            select_splats(splats, rows), surface, observation, visibilities[rows]
+        )
+        parts.append(part)
+        appearances.append(appearance)
+        frozen.append(find_hidden_guesses(part, appearance, observation))
+    owners = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+    inpainted = np.pad(separated.inpainted[is_background], (0, len(owners) - len(parts[0])))
+    joined = concatenate(parts).to(separated.splats.device)
+    return SeparatedSplats(joined, owners, np.concatenate(frozen), inpainted, appearances)
+
+
+def confine_objects(separated: SeparatedSplats, splats: Gaussians) -> None:
+    """Move the objects in `splats`, a trained copy of `separated`, back to their surfaces and colors."""
+    for owner, appearance in enumerate(separated.appearances, start=1):
+        rows = torch.from_numpy(np.flatnonzero((separated.owners == owner) & ~separated.frozen)).to(
+            splats.device
+        )
+        confined = confine_splats(splats[rows].to("cpu"), appearance).to(splats.device)
+        for tensor, values in zip(splats.tensors(), confined.tensors(), strict=True):
+            tensor[rows] = values
 
 
 def _assign_by_position(

@@ -36,6 +36,7 @@ HALF_RESOLUTION_SHARE = 0.5
 DENSIFY_AT_SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 
 REGULARIZE_EVERY_STEPS = 20
+CONSTRAIN_EVERY_STEPS = 50
 
 # The rates are for means (in typical depths), scales, rotations, opacities, colors and higher harmonics.
 INITIAL_LEARNING_RATES = np.array([1.5e-4, 1e-2, 1.5e-3, 5e-2, 1e-2, 3e-3])
@@ -76,19 +77,23 @@ class SplatTrainer:
         self._random = np.random.default_rng(0)
         self._stats = DensificationStats(self.splats)
         self._frozen = torch.zeros(0, dtype=torch.int64, device=seeds.device)
+        self._constrain: Callable[[Gaussians], None] | None = None
         self._steps = 0
 
     @property
     def splats(self) -> Gaussians:
         return self._adam.gaussians
 
-    def replace_splats(self, splats: Gaussians, frozen: np.ndarray) -> None:
+    def replace_splats(
+        self, splats: Gaussians, frozen: np.ndarray, constrain: Callable[[Gaussians], None] | None = None
+    ) -> None:
         """Continue training with `splats`, holding those in the mask `frozen` fixed.
 
+        `constrain` is called regularly, and changes the splats in place.
         Call this only after the last densification, which reorders the splats.
         """
         self._frozen = torch.from_numpy(np.flatnonzero(frozen)).to(splats.device)
-        self._adam = VisibleAdam(splats)
+        self._adam, self._constrain = VisibleAdam(splats), constrain
 
     def train(self, views: Sequence[DepthView], until: float, description: str = "Training splats") -> None:
         """Train on `views` until the fraction `until` of the run's total steps is done."""
@@ -110,6 +115,8 @@ class SplatTrainer:
             if self._steps % REGULARIZE_EVERY_STEPS == 0:
                 regularize_splats(self.splats, decay * REGULARIZE_EVERY_STEPS * rates[-1])
             self._steps += 1
+            if self._constrain and (self._steps % CONSTRAIN_EVERY_STEPS == 0 or self._steps == steps.stop):
+                self._constrain(self.splats)
             # A splat can be judged only once every photo has been tried.
             if self._steps in densify_at and self._stats.steps >= 2 * len(views):
                 rounds_left = sum(step >= self._steps for step in densify_at)

@@ -1,6 +1,7 @@
 """The splat stage: train or import the splats, assign them to the bodies, and remove scanned shadows."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,12 @@ from reconstruct.splats.metrics import measure_quality
 from reconstruct.splats.occlusion import ScanCamera
 from reconstruct.splats.photos import compute_mean_color
 from reconstruct.splats.presets import get_quality_preset
-from reconstruct.splats.separation import SeparatedSplats, reassign_stray_splats, separate_splats
+from reconstruct.splats.separation import (
+    SeparatedSplats,
+    confine_objects,
+    reassign_stray_splats,
+    separate_splats,
+)
 from reconstruct.splats.training import SplatTrainer, choose_rasterizer
 from reconstruct.stages.fill import add_fill, make_fill
 from reconstruct.stages.fusion import FusedScan
@@ -78,7 +84,7 @@ def train_splats(
     def resume(
         separated: SeparatedSplats, photos: list[DepthView], until: float, description: str
     ) -> SeparatedSplats:
-        trainer.replace_splats(separated.splats, separated.frozen)
+        trainer.replace_splats(separated.splats, separated.frozen, partial(confine_objects, separated))
         trainer.train(photos, until, description)
         return reassign_stray_splats(replace(separated, splats=trainer.splats), layout.surface_points, voxel)
 
@@ -87,7 +93,9 @@ def train_splats(
         return resume(separated, photos, 1.0, "Fitting the objects' edges")
 
     trainer.train(views, SEPARATE_AT_SHARE)
-    separated = separate_splats(trainer.splats, layout.surface_points, voxel, shadows)
+    separated = separate_splats(
+        trainer.splats, layout.surface_points, voxel, shadows, ScanCamera.from_views(views)
+    )
     views = [_remove_photo_shadows(view, separated, shadows) for view in views]
     separated = resume(
         separated, views, INPAINT_AT_SHARE if config.hold_out else MEASURE_AT_SHARE, "Refining splats"
@@ -111,8 +119,8 @@ def import_splats(path: Path, fusion: FusedScan, layout: RigidBodies, device: to
     console.print(f"Aligning the splats in {path.name}.")
     splats = align_splats(imported, path, frames.training, fused.whole, fusion.scene_from_scan, device)
     shadows, color = _estimate_shadows(fused, layout), compute_mean_color(frames.training)
-    separated = separate_splats(splats, layout.surface_points, fused.resolution.voxel, shadows)
     cameras = ScanCamera.from_views(frames.training)
+    separated = separate_splats(splats, layout.surface_points, fused.resolution.voxel, shadows, cameras)
     separated = inpaint_background(separated, layout.surface_points, cameras, fused.resolution.voxel)
     fill = make_fill(separated, frames.training, layout)
     quality = measure_quality(add_fill(separated, fill), shadows, frames, color, layout.workspace)

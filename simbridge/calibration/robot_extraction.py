@@ -17,8 +17,8 @@ from reconstruct.scene.splat_ply import read_ply, write_ply
 from reconstruct.scene.supports import get_top_corners
 from reconstruct.splats.background_inpainting import inpaint_background
 from reconstruct.splats.lighting import StaticShadows
-from reconstruct.splats.lining import LINING_DEPTH_VOXELS
 from reconstruct.splats.occlusion import ScanCamera
+from reconstruct.splats.resurfacing import LINING_DEPTH_VOXELS
 from reconstruct.splats.separation import FOOT_HEIGHT_VOXELS, SPLAT_REACH_VOXELS, SeparatedSplats
 from simbridge.calibration.joint_angles import Posture
 from simbridge.editing.draft import Draft

@@ -6,25 +6,30 @@ import numpy as np
 import trimesh
 
 from cuda_kernels.gaussians import Gaussians, concatenate
-from reconstruct.assets.mesh_splats import sample_meshes
 from reconstruct.bodies.booleans import split_mesh, unite_meshes
-from reconstruct.bodies.convex_decomposition import decompose_convex, make_coarse_warning, make_collision_hull
+from reconstruct.bodies.convex_decomposition import (
+    decompose_convex,
+    make_coarse_warning,
+    make_collision_hull,
+    to_triangles,
+)
 from reconstruct.bodies.mass_prior import MassEstimate
 from reconstruct.bodies.rigid_bodies import make_rigid_body
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import invert, make_pose, transform_points
-from reconstruct.scene import mass_properties, splat_operations
+from reconstruct.scene import mass_properties
 from reconstruct.scene.manifest import SceneObject, Source
 from reconstruct.scene.reader import read_convex_pieces, read_triangles
 from reconstruct.scene.splat_operations import select_splats, transform_splats
 from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.writer import RigidBody, write_object
+from reconstruct.splats.resurfacing import close_object
 from simbridge.editing.draft import Draft
+from simbridge.editing.object_surfaces import sample_surface
 from simbridge.editing.schema import Merge, Split
 
 FLAT_BASE_TOLERANCE_M = 0.0015
 MIN_PART_THICKNESS_M = 0.002
-CUT_FACE_SAMPLES = 8000  # Samples are spread over the whole half, and those on the cut are kept.
 
 
 def merge_objects(draft: Draft, merge: Merge) -> None:
@@ -70,9 +75,10 @@ def split_object(draft: Draft, split: Split) -> None:
         span = f"{low:.3f} to {high:.3f} m"
         raise InputError(f"{entry.name} spans {span} along {split.axis}. Give `at` within that.")
     draft.remove(entry.name)
+    voxel = draft.manifest.built_from.voxel_size_m
     beyond = splats.means.numpy()[:, axis] > at
     for name, mesh, side in zip(split.names, split_mesh(whole, axis, at), (~beyond, beyond), strict=True):
-        part = _add_cut_face(select_splats(splats, side), mesh, axis, at)
+        part = close_object(select_splats(splats, side), sample_surface(to_triangles(mesh), voxel))
         floor = make_pose(None, (0, 0, mesh.bounds[0, 2]))
         pieces = decompose_convex(mesh.apply_transform(invert(floor)), FLAT_BASE_TOLERANCE_M)
         share = float(mesh.volume / whole.volume)
@@ -107,11 +113,3 @@ def _require_rigid(draft: Draft, name: str, verb: str) -> SceneObject:
 
 def copy_contact_values(entry: SceneObject, source: SceneObject) -> SceneObject:
     return entry.model_copy(update={"friction": source.friction, "restitution": source.restitution})
-
-
-def _add_cut_face(splats: Gaussians, mesh: trimesh.Trimesh, axis: int, at: float) -> Gaussians:
-    points, normals, _, spacing = sample_meshes([mesh], CUT_FACE_SAMPLES)
-    cut = np.abs(points[:, axis] - at) < 1e-5
-    colors = splat_operations.interpolate_colors(splats, points[cut])
-    face = splat_operations.make_disc_splats(points[cut], normals[cut], colors, 0.65 * spacing)
-    return concatenate([splats, face])

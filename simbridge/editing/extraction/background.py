@@ -22,8 +22,9 @@ from reconstruct.scene.writer import RigidBody
 from reconstruct.splats.background_inpainting import inpaint_background
 from reconstruct.splats.lighting import StaticShadows
 from reconstruct.splats.occlusion import ScanCamera
-from reconstruct.splats.separation import reassign_stray_splats, separate_splats
+from reconstruct.splats.separation import separate_splats
 from simbridge.editing.draft import Draft
+from simbridge.reports.viewpoints import list_picture_cameras
 
 CLEARANCE_VOXELS = 2.0
 FRAGMENT_RADIUS_VOXELS = 6.0  # A fragment entirely this near the object is part of it, and would block it.
@@ -38,11 +39,9 @@ def take_splats(draft: Draft, body: RigidBody, cloud: SurfacePoints, on_objects:
     casters = fit_shadow_casters(body.mesh.vertices) if manifest.light else []
     poses = np.array([np.eye(4), body.scene_from_object])
     shading = StaticShadows(manifest.light or SHADOWLESS_LIGHT, [[], casters], poses)
-    separated = reassign_stray_splats(
-        separate_splats(read_ply(path), [cloud], voxel, shading), [cloud], voxel
-    )
+    cameras = ScanCamera.from_stored(list_picture_cameras(manifest))
+    separated = separate_splats(read_ply(path), [cloud], voxel, shading, cameras)
     # Do not inpaint under an object that stands on another: the patch would float when that one moves.
-    cameras = ScanCamera.from_stored(manifest.scan_cameras)
     separated = inpaint_background(separated, [] if on_objects else [cloud], cameras, voxel)
     write_ply(path, select_splats(separated.splats, separated.owners == 0))
     return select_splats(separated.splats, separated.owners == 1)

@@ -29,7 +29,8 @@ from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.triangles import Triangles, write_obj
 from reconstruct.scene.writer import RigidBody
 from reconstruct.segmentation.instances import Instance, make_instance
-from reconstruct.splats.lining import make_lining
+from reconstruct.splats.object_surface import ObjectSurface
+from reconstruct.splats.resurfacing import close_object
 from reconstruct.splats.separation import COLUMN_REACH_VOXELS
 from simbridge.editing.draft import Draft
 from simbridge.editing.extraction import background, remainders, selection
@@ -251,20 +252,18 @@ def _save_solids(draft: Draft, solids: dict[str, Solid], sources: list[SceneObje
     surface = target.rescan.surface
     voxel = draft.manifest.built_from.voxel_size_m
     clouds = [solid.to_surface_points() for solid in solids.values()]
-    neighbors = [
-        entry
-        for entry in draft.entries.values()
-        if entry not in sources and entry.kind == "rigid" and _is_near(read_scene_mesh(draft, entry), clouds)
-    ]
-    bodies = _trim_overlaps(draft, [build_body_from_solid(solid) for solid in solids.values()], neighbors)
+    neighbors = list_neighbors(draft, clouds, sources)
+    bodies = trim_overlaps(draft, [build_body_from_solid(solid) for solid in solids.values()], neighbors)
     splats = _distribute_splats(draft, sources, clouds)
     if not sources or BACKGROUND_OWNER in target.rescan.owners[target.selected]:
         on_objects = next(iter(solids.values())).floor is None and clouds[0].base_height > surface.margin
-        splats[0].append(background.take_splats(draft, bodies[0], clouds[0], on_objects))
-    else:
-        splats[0].append(make_lining(clouds[0], concatenate(splats[0]), voxel))
-    for parts, cloud in zip(splats[1:], clouds[1:], strict=True):
-        parts.append(make_lining(cloud, concatenate(parts), voxel))
+        taken = background.take_splats(draft, bodies[0], clouds[0], on_objects)
+        splats[0].append(taken[~taken.is_inferred()] if sources else taken)  # A guess would hide the sources.
+    if sources:
+        surfaces = (ObjectSurface.from_body(cloud, voxel) for cloud in clouds)
+        splats = [
+            [close_object(concatenate(parts), shape)] for parts, shape in zip(splats, surfaces, strict=True)
+        ]
     background.drop_shelves_on(draft, clouds[0])
     background.widen_workspace(draft, clouds)
 
@@ -295,7 +294,15 @@ def _save_solids(draft: Draft, solids: dict[str, Solid], sources: list[SceneObje
         draft.put(entry, fixed=name in fixed)
 
 
-def _trim_overlaps(draft: Draft, bodies: list[RigidBody], neighbors: list[SceneObject]) -> list[RigidBody]:
+def list_neighbors(
+    draft: Draft, clouds: list[SurfacePoints], apart_from: list[SceneObject]
+) -> list[SceneObject]:
+    """Return the rigid objects that are near any of the surfaces in `clouds`."""
+    others = (entry for entry in draft.entries.values() if entry not in apart_from and entry.kind == "rigid")
+    return [entry for entry in others if _is_near(read_scene_mesh(draft, entry), clouds)]
+
+
+def trim_overlaps(draft: Draft, bodies: list[RigidBody], neighbors: list[SceneObject]) -> list[RigidBody]:
     """Trim overlapping convex pieces of new bodies and their neighbors. Return the trimmed new bodies."""
     standing = [
         make_rigid_body(
