@@ -87,16 +87,16 @@ class Mesh:
 
 
 class MeshRenderer:
-    """A renderer for one or more meshes, which are given by the index of their bodies."""
+    """A renderer for one or more meshes, each given with the index of its body."""
 
-    def __init__(self, meshes: Mapping[int, Mesh], device: torch.device) -> None:
-        self._last_body = max(meshes)
-        if not 0 <= min(meshes) <= self._last_body < MAX_BODIES:
+    def __init__(self, meshes: Sequence[tuple[int, Mesh]], device: torch.device) -> None:
+        bodies, parts = zip(*meshes, strict=True)
+        self._last_body = max(bodies)
+        if not 0 <= min(bodies) <= self._last_body < MAX_BODIES:
             raise ValueError(f"A mesh's body index must be from 0 to {MAX_BODIES - 1}.")
-        parts = list(meshes.values())
         levels = np.cumsum([0, *(len(mesh.level_sizes) for mesh in parts)])
         tables = (
-            np.column_stack([list(meshes), levels[:-1], levels[1:]]).astype(np.int32),
+            np.column_stack([bodies, levels[:-1], levels[1:]]).astype(np.int32),
             np.array([mesh.measure_ball() for mesh in parts], np.float32),
             np.cumsum(np.concatenate([[0], *(mesh.level_sizes for mesh in parts)]), dtype=np.int32),
             np.concatenate([mesh.level_cells for mesh in parts], dtype=np.float32),
@@ -123,10 +123,6 @@ def make_empty_images(views: Views, device: torch.device) -> CameraImages:
     size = (len(views), views.height, views.width)
     arrays = np.zeros((*size, 3), np.uint8), np.zeros(size, np.float32), np.zeros(size, np.int32)
     return CameraImages(*(torch.from_numpy(array).to(device) for array in arrays))
-
-
-def join_corners(parts: Sequence[Corners]) -> Corners:
-    return Corners(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _pack_clusters(corners: Corners) -> np.ndarray:

@@ -11,6 +11,7 @@ from cuda_kernels.views import Views
 
 BALL_RADIUS_M, WALL_DEPTH_M = 0.3, 1.0
 BALL_COLOR, BALL_OPENNESS, BALL_GLOSS = (0.8, 0.6, 0.4), 0.8, 0.4
+GROUND_SLACK_M = 0.008  # As in csrc/common/triangles.h.
 BALL_RINGS = 64
 EDGE_MARGIN_PX = 2
 ILLUMINATION = Illumination(
@@ -40,7 +41,7 @@ def check_meshes(device: torch.device, workload: Workload) -> float:
     images = make_empty_images(views, device)
     images.depth[:] = WALL_DEPTH_M
     mesh = Mesh.from_levels({0.0: make_ball(BALL_RINGS), BALL_RADIUS_M: make_ball(3)})
-    MeshRenderer({1: mesh}, device).draw_on(images, views, ILLUMINATION)
+    MeshRenderer([(1, mesh)], device).draw_on(images, views, ILLUMINATION)
 
     rows, columns = np.indices((height, width)).reshape(2, -1)
     rays = np.column_stack([columns, rows, np.ones_like(rows)]) @ np.linalg.inv(workload.intrinsics).T
@@ -50,7 +51,7 @@ def check_meshes(device: torch.device, workload: Workload) -> float:
         along = rays @ center
         misses = np.sqrt((center @ center - along**2).clip(0))
         points = rays * (along - np.sqrt((BALL_RADIUS_M**2 - misses**2).clip(0)))[:, None]
-        inside = (misses < BALL_RADIUS_M) & (points[:, 2] < WALL_DEPTH_M)
+        inside = (misses < BALL_RADIUS_M) & (points[:, 2] < WALL_DEPTH_M + GROUND_SLACK_M)
         normals = (points[inside] - center) / BALL_RADIUS_M
         expected = np.tile([0, 0, 0, WALL_DEPTH_M, 0], (len(rays), 1))
         colors = ILLUMINATION.shade(normals, -rays[inside], np.array([BALL_COLOR]), BALL_OPENNESS, BALL_GLOSS)

@@ -9,12 +9,14 @@ from xml.etree.ElementTree import Element
 import numpy as np
 import trimesh
 
+from reconstruct.assets.mesh_textures import bake_texture
 from reconstruct.assets.ros_packages import WORKSPACE_PATTERNS, find_package, list_ancestors, read_search_path
 from reconstruct.core.errors import InputError
+from reconstruct.scene.triangles import TexturedTriangles
 from reconstruct.scene.urdf import Urdf, read_attribute, read_float_attribute, read_origin
 
 DEFAULT_MESH_COLOR = np.array([0.95, 0.95, 0.95])
-TEXTURE_SUBDIVISIONS = 60  # Before a texture is baked, edges are split down to the diagonal divided by this.
+MAX_TEXTURED_TRIANGLES = 80_000  # To hold the detail of its textures, a file is split into about this many.
 MAX_MESH_BYTES = 500_000_000
 MAX_MESH_TRIANGLES = 10_000_000
 MESH_FORMATS = "OBJ, STL, PLY, GLB or DAE"
@@ -32,8 +34,9 @@ def read_meshes(path: Path, default_color: np.ndarray = DEFAULT_MESH_COLOR) -> l
         _check_triangles(path, sum(len(part.faces) for part in parts if isinstance(part, trimesh.Trimesh)))
         if path.suffix.lower() == ".dae" and scene.units:
             scene = scene.convert_units("meters")
-        surfaces = (part for part in scene.dump() if isinstance(part, trimesh.Trimesh))
-        meshes = [_bake_vertex_colors(part, default_color) for part in surfaces if part.area > 0]
+        surfaces = [part for part in scene.dump() if isinstance(part, trimesh.Trimesh) and part.area > 0]
+        area = sum(part.area for part in surfaces)
+        meshes = [_bake_vertex_colors(part, default_color, part.area / area) for part in surfaces]
     except InputError:
         raise
     except Exception as error:  # trimesh raises many kinds of error for a damaged file.
@@ -87,8 +90,10 @@ def _read_geometry(tree: Urdf, element: Element) -> list[trimesh.Trimesh]:
 
     if kind == "mesh":
         name = read_attribute(element, "geometry/mesh", "filename")
-        if name in tree.meshes:
-            return [_bake_vertex_colors(trimesh.Trimesh(*tree.meshes[name], process=False), color)]
+        if isinstance(source := tree.meshes.get(name), TexturedTriangles):
+            return [_make_colored_mesh(*bake_texture(*source, MAX_TEXTURED_TRIANGLES))]
+        if source is not None:
+            return [_make_colored_mesh(*source, color)]
         path = find_mesh_file(name, tree.path)
         return [mesh.apply_scale(numbers("scale", "1 1 1")) for mesh in read_meshes(path, color)]
     makers = {
@@ -137,22 +142,33 @@ def _list_candidate_paths(relative: Path, urdf: Path) -> Iterator[Path]:
         yield package.joinpath(*relative.parts[1:])
 
 
-def _bake_vertex_colors(mesh: trimesh.Trimesh, default_color: np.ndarray) -> trimesh.Trimesh:
-    """Return a copy of a mesh with its texture, face colors or material color converted to vertex colors."""
+def _bake_vertex_colors(
+    mesh: trimesh.Trimesh, default_color: np.ndarray, share: float = 1.0
+) -> trimesh.Trimesh:
+    """Convert a texture, face colors or a material to vertex colors. `share` is of the file's whole area."""
     vertices, faces, visual = np.array(mesh.vertices), np.array(mesh.faces), mesh.visual
     material, uv = getattr(visual, "material", None), getattr(visual, "uv", None)
     image = getattr(material, "image", None) or getattr(material, "baseColorTexture", None)
     tint = getattr(material, "main_color", None)
     if image is not None and uv is not None and min(image.size) > 2:
-        max_edge = mesh.scale / TEXTURE_SUBDIVISIONS
-        table, faces = subdivide_long_edges(np.hstack([vertices, uv]), faces, max_edge)
-        vertices, colors = table[:, :3], trimesh.visual.color.uv_to_color(table[:, 3:], image)[:, :3] / 255
+        pixels, budget = np.asarray(image.convert("RGB")), int(share * MAX_TEXTURED_TRIANGLES)
+        vertices, faces, colors = bake_texture(vertices, faces, np.asarray(uv), pixels, budget)
+        if (factor := getattr(material, "baseColorFactor", None)) is not None and min(factor[:3]) < max(
+            factor[:3]
+        ):
+            colors = (
+                colors * factor[:3] / 255
+            )  # Exporters write a gray factor by default, so only a tint counts.
     elif visual is not None and visual.kind in ("vertex", "face"):
         colors = get_vertex_colors(mesh)
     elif tint is not None and not np.array_equal(tint, trimesh.visual.DEFAULT_COLOR):
         colors = np.asarray(tint)[:3] / 255
     else:
         colors = default_color
+    return _make_colored_mesh(vertices, faces, colors)
+
+
+def _make_colored_mesh(vertices: np.ndarray, faces: np.ndarray, colors: np.ndarray) -> trimesh.Trimesh:
     levels = np.rint(255 * np.broadcast_to(colors, vertices.shape)).astype(np.uint8)
     return trimesh.Trimesh(vertices, faces, vertex_colors=levels, process=False)
 

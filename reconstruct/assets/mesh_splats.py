@@ -1,4 +1,4 @@
-"""Convert meshes to Gaussian splats, so that they are rendered with the scene and occlude it correctly."""
+"""Sample points on meshes, and convert them to splats where a mesh itself cannot be drawn."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,15 +7,11 @@ import numpy as np
 import trimesh
 
 from cuda_kernels.gaussians import Gaussians
+from cuda_kernels.illumination import Illumination
 from reconstruct.assets.mesh_files import get_vertex_colors
-from reconstruct.scene.manifest import Light
 from reconstruct.scene.splat_operations import make_disc_splats
 
 OVERSAMPLING = 12  # Random points are drawn at this multiple of the requested count, and then thinned.
-# Splats cannot be relit, so ambient and diffuse shading is baked into their colors for one pose.
-DEFAULT_LAMP_DIRECTION = np.array([0.35, 0.25, 0.9])
-AMBIENT = 0.66
-DIFFUSE = 0.26
 
 
 class MeshSamples(NamedTuple):
@@ -26,11 +22,10 @@ class MeshSamples(NamedTuple):
     colors: np.ndarray
     spacing: float
 
-    def to_splats(self, scene_from_mesh: np.ndarray, light: Light | None) -> Gaussians:
+    def to_splats(self, scene_from_mesh: np.ndarray, illumination: Illumination) -> Gaussians:
         """Return disc splats in the mesh's frame, shaded as if the mesh were at `scene_from_mesh`."""
-        lamp = np.array(light.to_lamp) if light and light.source != "assumed" else DEFAULT_LAMP_DIRECTION
-        shade = AMBIENT + DIFFUSE * self.normals @ (scene_from_mesh[:3, :3].T @ lamp)
-        colors = self.colors * shade[:, None]
+        normals = self.normals @ scene_from_mesh[:3, :3].T
+        colors = illumination.shade(normals, normals, self.colors)
         return make_disc_splats(self.points, self.normals, colors, 0.62 * self.spacing, opacity=0.98)
 
 

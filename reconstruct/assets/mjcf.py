@@ -18,7 +18,7 @@ from scipy.spatial.transform import Rotation
 from reconstruct.assets.mjcf_couplings import Rule, find_joint_rules, list_actuated_joints, name_joint
 from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.transforms import make_pose, rotation_about_z
-from reconstruct.scene.triangles import Triangles
+from reconstruct.scene.triangles import TexturedTriangles, Triangles
 from reconstruct.scene.urdf import Urdf, add_inertial, parse_urdf
 
 logger = logging.getLogger(__name__)
@@ -201,7 +201,7 @@ class _Converter:
         self._joint_names = {name_joint(model, joint) for joint in range(model.njnt)}
         self.document = Element("robot", name=path.stem)
         SubElement(self.document, "link", name=BASE_LINK)
-        self.meshes: dict[str, Triangles] = {}
+        self.meshes: dict[str, Triangles | TexturedTriangles] = {}
 
     def add_body(self, body: int, parent: str, parent_from_body: np.ndarray) -> None:
         """Add a body with its joints and sites.
@@ -269,7 +269,8 @@ class _Converter:
             SubElement(element, "mimic", mimic, joint=name_joint(model, rule.leader))
 
     def _add_geom(self, link: Element, geom: int) -> None:
-        model, rgba = self._model, self._read_color(geom)
+        model = self._model
+        rgba, image = self._read_material(geom)
         is_paired = geom in model.pair_geom1 or geom in model.pair_geom2
         roles = {
             "visual": model.geom_group[geom] < VISIBLE_GROUPS and rgba[3] > 0,
@@ -278,9 +279,24 @@ class _Converter:
         for role in (role for role, is_used in roles.items() if is_used):
             element = SubElement(link, role)
             _add_origin(element, _make_pose(model.geom_pos[geom], model.geom_quat[geom]))
-            SubElement(element, "geometry").append(self._make_shape(geom))
+            textured = self._make_textured_shape(geom, image) if role == "visual" else None
+            SubElement(element, "geometry").append(self._make_shape(geom) if textured is None else textured)
             if role == "visual":
-                SubElement(SubElement(element, "material", name=f"geom_{geom}"), "color", rgba=_to_text(rgba))
+                material = model.geom_matid[geom]
+                name = model.material(material).name if material >= 0 else f"geom_{geom}"
+                SubElement(SubElement(element, "material", name=name), "color", rgba=_to_text(rgba))
+
+    def _make_textured_shape(self, geom: int, image: np.ndarray | None) -> Element | None:
+        """Return a mesh with its texture, or None unless it has both that and texture coordinates."""
+        model, mesh = self._model, self._model.geom_dataid[geom]
+        if image is None or model.geom_type[geom] != GeomType.mjGEOM_MESH or model.mesh_texcoordadr[mesh] < 0:
+            return None
+        rows = slice(model.mesh_faceadr[mesh], model.mesh_faceadr[mesh] + model.mesh_facenum[mesh])
+        vertices = model.mesh_vert[model.mesh_vertadr[mesh] + model.mesh_face[rows].ravel()].astype(float)
+        u, v = model.mesh_texcoord[model.mesh_texcoordadr[mesh] + model.mesh_facetexcoord[rows].ravel()].T
+        faces, name = np.arange(len(vertices)).reshape(-1, 3), f"geom_{geom}_textured"
+        self.meshes[name] = TexturedTriangles(vertices, faces, np.column_stack([u, 1 - v]), image)
+        return Element("mesh", filename=name)
 
     def _make_shape(self, geom: int) -> Element:
         model = self._model
@@ -306,19 +322,17 @@ class _Converter:
         self.meshes[f"geom_{geom}"] = triangles
         return Element("mesh", filename=f"geom_{geom}")
 
-    def _read_color(self, geom: int) -> np.ndarray:
-        """Return a geom's RGBA color. A texture is replaced by its mean color."""
+    def _read_material(self, geom: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return a geom's mean RGBA color, and its tinted (H, W, 3) texture if it has one."""
         model = self._model
         rgba, material = model.geom_rgba[geom].astype(float), model.geom_matid[geom]
         if material < 0:
-            return np.asarray(rgba)
+            return rgba, None
         if np.allclose(rgba, DEFAULT_GEOM_RGBA):
             rgba = model.mat_rgba[material].astype(float)
-        if (texture := model.mat_texid[material, mujoco.mjtTextureRole.mjTEXROLE_RGB]) >= 0:
-            count, channels = (
-                model.tex_width[texture] * model.tex_height[texture],
-                model.tex_nchannel[texture],
-            )
-            texels = model.tex_data[model.tex_adr[texture] :][: count * channels].reshape(count, channels)
-            rgba[:3] *= texels.mean(axis=0)[:3] / 255
-        return np.asarray(rgba)
+        if (texture := model.mat_texid[material, mujoco.mjtTextureRole.mjTEXROLE_RGB]) < 0:
+            return rgba, None
+        shape = (model.tex_height[texture], model.tex_width[texture], model.tex_nchannel[texture])
+        texels = model.tex_data[model.tex_adr[texture] :][: np.prod(shape)].reshape(shape)[..., :3]
+        image = np.rint(texels * rgba[:3].clip(0, 1).astype(np.float32)).astype(np.uint8)
+        return np.append(image.mean(axis=(0, 1)) / 255, rgba[3]), image

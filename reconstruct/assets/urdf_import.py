@@ -84,9 +84,21 @@ def import_urdf(
             tree.path.name,
             ", ".join(impossible),
         )
+    document.extend(_list_named_materials(tree))
     document.extend(_complete_joint(element, tree) for element in tree.document.findall("joint"))
     write_urdf_document(path, document)
     return warnings
+
+
+def _list_named_materials(tree: Urdf) -> list[Element]:
+    """Return the materials' names with their colors. No link uses them, but a correction may name one."""
+    materials: dict[str, Element] = {}
+    for source in tree.document.iter("material"):
+        name, color = source.get("name"), source.find("color")
+        if name and color is not None and name not in materials:
+            materials[name] = Element("material", name=name)
+            materials[name].append(deepcopy(color))
+    return list(materials.values())
 
 
 def _make_colliders(tree: Urdf, link: str, hollow: bool) -> tuple[list[Triangles], bool]:

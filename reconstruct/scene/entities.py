@@ -39,6 +39,7 @@ class Entity:
     entry: SceneObject | None = field(default=None, repr=False)  # Set for objects, parts and fixtures.
     robot: Robot | None = field(default=None, repr=False)  # Set for every link of a robot.
     splats: str = ""  # The file with its splats, relative to the scene folder, if it has one.
+    visual: str | None = None  # The file with the mesh that is drawn in place of its splats.
     tree: Urdf | None = field(default=None, repr=False)  # The URDF of an articulated object or a robot.
     link: str = ""  # Its name in `tree`.
 
@@ -74,7 +75,7 @@ class EntityTable:
         objects = [self._add_object("object", entry) for entry in manifest.objects]
         for base, entry in zip(objects, manifest.objects, strict=True):
             for part in entry.parts:
-                self._add_link("part", base, part.link, part.object_from_part, part.splats)
+                self._add_link("part", base, part.link, part.object_from_part, part.splats, part.visual)
         for name, (robot, tree) in (robots or {}).items():
             self._add_robot(name, robot, tree)
         for entry in manifest.fixtures:
@@ -156,7 +157,8 @@ class EntityTable:
         tree = read_urdf(self.folder / entry.urdf) if entry.kind == "articulated" else None
         link = tree.base if tree else ""
         pose = entry.scene_from_object
-        return self._add(kind, entry.name, pose, entry=entry, splats=entry.splats, tree=tree, link=link)
+        files = {"splats": entry.splats, "visual": entry.visual}
+        return self._add(kind, entry.name, pose, entry=entry, tree=tree, link=link, **files)
 
     def _add_robot(self, name: str, robot: Robot, tree: Urdf) -> None:
         splats = robot.splats.get(tree.base, "")
@@ -164,6 +166,14 @@ class EntityTable:
         for joint in tree.joints.values():
             self._add_link("robot_link", base, joint.child, HIDDEN_POSE, robot.splats.get(joint.child, ""))
 
-    def _add_link(self, kind: EntityKind, base: Entity, link: str, stored_pose: Any, splats: str) -> None:
-        shared = {"entry": base.entry, "robot": base.robot, "tree": base.tree}
+    def _add_link(
+        self,
+        kind: EntityKind,
+        base: Entity,
+        link: str,
+        stored_pose: Any,
+        splats: str,
+        visual: str | None = None,
+    ) -> None:
+        shared = {"entry": base.entry, "robot": base.robot, "tree": base.tree, "visual": visual}
         self._add(kind, f"{base.name}/{link}", stored_pose, base=base, link=link, splats=splats, **shared)

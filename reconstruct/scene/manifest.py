@@ -47,6 +47,7 @@ Pair = Annotated[list[float], BeforeValidator(_as_list), Field(min_length=2, max
 Ring = Annotated[list[Pair], BeforeValidator(_as_list), Field(min_length=3)]
 Matrix = Annotated[list[Vector], BeforeValidator(_as_list), Field(min_length=3, max_length=3)]
 Transform = Annotated[list[list[float]], BeforeValidator(_as_list), AfterValidator(_check_rigid)]
+HexColor = Annotated[str, Field(pattern=r"^#[0-9a-fA-F]{6}$")]
 RelativePath = Annotated[str, AfterValidator(_check_inside_folder)]
 
 
@@ -86,6 +87,7 @@ class Part(Record):
     link: str
     object_from_part: Transform  # The part's pose at the stored joint positions.
     splats: RelativePath
+    visual: RelativePath | None = Field(default=None, exclude_if=lambda path: path is None)
 
 
 class SceneObject(Record):
@@ -110,9 +112,15 @@ class SceneObject(Record):
     anchored: bool = False  # Whether the base of an articulated object is fixed in place.
     # Whether its contacts use PyBullet's friction anchor, which keeps a pile of objects from creeping.
     friction_anchor: bool = Field(default=False, exclude_if=lambda anchor: not anchor)
+    # A mesh with vertex colors, which cameras draw in place of the splats. Only an added model has one.
+    visual: RelativePath | None = Field(default=None, exclude_if=lambda path: path is None)
+    # The angle about z by which corrections have turned the object from its heading in the scan.
+    turned_rad: float = Field(default=0.0, exclude_if=lambda angle: not angle)
 
     def files(self) -> list[str]:
-        return [self.splats, self.mesh, self.collision, self.urdf, *(part.splats for part in self.parts)]
+        names = [self.splats, self.mesh, self.collision, self.urdf, self.visual]
+        names += [name for part in self.parts for name in (part.splats, part.visual)]
+        return [name for name in names if name]
 
 
 class Support(Record):
@@ -165,6 +173,17 @@ class Light(Record):
     source: Literal["identified", "assumed"] = "assumed"
 
 
+class FittedIllumination(Record):
+    """The light that shades the robot, from a photo. It has the fields of the kernels' `Illumination`."""
+
+    to_lamp: Vector
+    to_sky: Vector
+    lamp: Vector
+    sky: Vector
+    ground: Vector
+    lamp_radius: float = Field(gt=0)
+
+
 class ColorMap(Record):
     """A map from rendered to real camera color, both in [0, 1]: (matrix @ rgb + offset) ** power."""
 
@@ -208,6 +227,9 @@ class Robot(Record):
     # Corrections, which override the robot's model: each arm joint's start position, and the pads' friction.
     home: dict[str, float] | None = Field(default=None, exclude_if=lambda joints: joints is None)
     finger_friction: float | None = Field(default=None, ge=0, exclude_if=lambda friction: friction is None)
+    # The colors that replace the model's, by link and then by the model's own color, as in "#ffd11f".
+    colors: dict[str, dict[HexColor, Vector]] = Field(default={}, exclude_if=lambda colors: not colors)
+    gloss: float | None = Field(default=None, ge=0, le=1, exclude_if=lambda gloss: gloss is None)
 
 
 class StoredWarnings(Record):
@@ -308,6 +330,8 @@ class Manifest(Record):
     fixtures: list[SceneObject] = []  # Objects that were fixed where they stand.
     edits: Edits = Edits()
     light: Light | None = None  # Without one, shadows are as scanned and nothing casts new ones.
+    # Without it, the light that shades meshes and turned objects is estimated from the background's splats.
+    illumination: FittedIllumination | None = Field(default=None, exclude_if=lambda light: light is None)
     workspace: Workspace
     scan_cameras: list[Camera] = []  # Some of the scan's own views. The splats look best near them.
     held_out_cameras: list[Camera] = []  # Some of the views that `quality` comes from, with their photos.

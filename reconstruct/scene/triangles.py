@@ -18,6 +18,13 @@ class Triangles(NamedTuple):
         return Triangles(transform_points(pose, self.vertices), self.faces)
 
 
+class TexturedTriangles(NamedTuple):
+    vertices: np.ndarray
+    faces: np.ndarray
+    uv: np.ndarray  # (V, 2), with v up
+    image: np.ndarray  # (H, W, 3) uint8
+
+
 def write_obj(path: Path, pieces: Sequence[Triangles], colors: Sequence[np.ndarray] | None = None) -> None:
     """Write each piece as an `o` group, which PyBullet loads as one convex hull. `colors` are (V, 3) each."""
     with path.open("w") as file:

@@ -14,7 +14,7 @@ from scipy.spatial.transform import Rotation
 from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.transforms import make_pose
 from reconstruct.scene.manifest import SceneObject
-from reconstruct.scene.triangles import Triangles
+from reconstruct.scene.triangles import TexturedTriangles, Triangles
 
 JOINT_KINDS = ("fixed", "revolute", "continuous", "prismatic")
 # These limits apply where a URDF gives none, or gives 0.
@@ -107,7 +107,7 @@ class Urdf:
     links: dict[str, Element]  # The base is first, and each comes after its parent.
     joints: dict[str, Joint]  # They are in the order of their child links.
     # The meshes that are in memory instead of in files, by their `filename`.
-    meshes: Mapping[str, Triangles] = field(default_factory=dict)
+    meshes: Mapping[str, Triangles | TexturedTriangles] = field(default_factory=dict)
     home: Mapping[str, float] | None = None  # The joint positions of an MJCF file's keyframe `home`.
 
     @property

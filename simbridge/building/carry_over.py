@@ -280,7 +280,7 @@ def _copy_values(draft: Draft, old: SceneObject, same_shapes: bool, fixed: bool,
     new = draft.entries[old.name]
     values = _select_known_values(old)
     if same_shapes and np.allclose(old.size, new.size, 0, SAME_SIZE_TOLERANCE_M):
-        values["scene_from_object"] = old.scene_from_object
+        values |= {"scene_from_object": old.scene_from_object, "turned_rad": old.turned_rad}
         # An assumed mass is estimated again, unless a reshaping may have derived it from a measured one.
         if "mass" in values or reshaped:
             values |= {name: getattr(old, name) for name in INERTIAL_FIELDS}
@@ -312,7 +312,7 @@ def carry_robot(draft: Draft, former: AlignedScene, keeps_model: bool) -> Iterat
     models = load_robot_model(former.folder, old), load_robot_model(draft.folder, robot)
     outdated = find_outdated_settings(old, *models)
     yield from outdated.values()
-    robot = robot.model_copy(update=dict.fromkeys(outdated))
+    robot = robot.model_copy(update={name: Robot.model_fields[name].default for name in outdated})
     if former.new_from_old is None:
         if old.source != "assumed":
             yield "the robot's place, since it is not known in this scan"
@@ -324,6 +324,12 @@ def carry_robot(draft: Draft, former: AlignedScene, keeps_model: bool) -> Iterat
         elif old.splats:
             yield "the robot's removal from the scan, since its posture was not stored"
     draft.update_manifest(robot=robot)
+    if (light := former.manifest.illumination) is not None:
+        if former.new_from_old is None:
+            yield "the light from the robot's photo, since its direction is not known in this scan"
+            return
+        to_lamp, to_sky = (np.array([light.to_lamp, light.to_sky]) @ former.new_from_old[:3, :3].T).tolist()
+        draft.update_manifest(illumination=light.model_copy(update={"to_lamp": to_lamp, "to_sky": to_sky}))
 
 
 def carry_cameras(draft: Draft, former: AlignedScene, same_arm: bool) -> Iterator[str]:

@@ -59,7 +59,7 @@ def calibrate_robot(
         if config is not None and native is None:
             measure_robot(tree, config)  # Refuse an unusable robot before the fit.
     if is_scene and opened is not None:
-        source = render_robot_views(opened, _require_one_posture(postures, "A scene"))
+        source = render_robot_views(opened, require_one_posture(postures, "A scene"))
     else:
         scan = read_scan_of_known_object(depth, **options)
         for warning in scan.warnings:
@@ -100,7 +100,7 @@ def calibrate_camera(
             raise InputError("A wrist camera needs the robot's pose. Run `simbridge calibrate robot` first.")
         model = load_robot_model(opened.folder, manifest.robot)
         kinematics = Kinematics(model)
-        posture = _require_one_posture(read_postures(joints, model.tree, degrees, model), "One frame")
+        posture = require_one_posture(read_postures(joints, model.tree, degrees, model), "One frame")
         positions = model.tree.complete_positions(posture)
         base_from_tool = kinematics.forward(np.array([positions[joint] for joint in kinematics.names]))[0]
         mount_from_scene = invert(manifest.robot.scene_from_base @ base_from_tool)
@@ -172,7 +172,7 @@ def _store_camera(dependencies: FitDependencies, camera: Camera) -> None:
         draft.update_manifest(cameras=list(cameras.values()))
 
 
-def _require_one_posture(postures: PostureTable, what: str) -> Posture:
+def require_one_posture(postures: PostureTable, what: str) -> Posture:
     if len(postures) > 1:
         raise InputError(f"{what} shows one posture, and --joints has {len(postures)}. Give that row alone.")
     return next(iter(postures.values()))

@@ -18,11 +18,11 @@ from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import invert, transform_points
 from reconstruct.scene.entities import BACKGROUND_INDEX, ROBOT_KINDS, EntityTable
 from reconstruct.scene.manifest import Light
-from reconstruct.scene.shadow_casters import fit_shadow_casters, make_lighting
+from reconstruct.scene.shadow_casters import make_lighting
 from reconstruct.scene.urdf import Urdf
 from reconstruct.splats import lighting
 from simbridge.calibration.robot_pose import RobotViews
-from simbridge.rendering.robot_splats import get_link_samples
+from simbridge.rendering.robot_meshes import make_link_looks
 from simbridge.rendering.visual_randomization import is_on_support_top
 from simbridge.robots.model import load_robot_model
 from simbridge.scene import Scene
@@ -55,8 +55,7 @@ def fit_lamp(scene: Scene, source: RobotViews, scene_from_world: np.ndarray) -> 
     samples = list(_sample_support(scene, entities, model.tree, source, scene_from_world))
     if not samples:
         return None
-    dots = get_link_samples(model)
-    links = [fit_shadow_casters(dots[body.link].points, cuts=0) for body in entities.of_kind(*ROBOT_KINDS)]
+    links = [look.casters for look in make_link_looks(entities, scene.splats.illumination).values()]
     shadows = Shadows.from_casters([*scene.splats.casters, *links], make_lighting(light), torch.device("cpu"))
 
     def measure_error(candidate: Light) -> float:

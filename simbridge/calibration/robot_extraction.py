@@ -4,7 +4,8 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from cuda_kernels.gaussians import Gaussians, concatenate
-from reconstruct.assets.mesh_splats import MeshSamples
+from reconstruct.assets.mesh_files import read_link_meshes
+from reconstruct.assets.mesh_splats import MeshSamples, sample_meshes
 from reconstruct.bodies.background_collision import remove_faces_in_hulls
 from reconstruct.core.surface_points import SurfacePoints
 from reconstruct.core.transforms import invert, transform_points
@@ -22,13 +23,13 @@ from reconstruct.splats.resurfacing import LINING_DEPTH_VOXELS
 from reconstruct.splats.separation import FOOT_HEIGHT_VOXELS, SPLAT_REACH_VOXELS, SeparatedSplats
 from simbridge.calibration.joint_angles import Posture
 from simbridge.editing.draft import Draft
-from simbridge.rendering.robot_splats import get_link_samples
 from simbridge.robots.importing import ROBOT_SPLATS_FOLDER
 from simbridge.robots.model import load_robot_model
 
 ROBOT_MARGIN_VOXELS = 2 * SPLAT_REACH_VOXELS  # A real arm has cables and covers that its model lacks.
 MIN_ROBOT_PART_SHARE = 0.5  # An object with this share of its surface on the robot is part of the robot.
 MIN_LINK_SPLATS = 20
+SAMPLES_PER_LINK, MIN_SAMPLES_PER_ROBOT = 2400, 26_000
 BASE_HEIGHT_VOXELS = 16  # The part of the robot up to this height shades the table around its base.
 
 
@@ -37,7 +38,9 @@ def extract_scanned_robot(draft: Draft, robot: Robot, posture: Posture) -> Robot
     model = load_robot_model(draft.folder, robot)
     voxel = draft.manifest.built_from.voxel_size_m
     margin = ROBOT_MARGIN_VOXELS * voxel
-    samples = {link: sample for link, sample in get_link_samples(model).items() if len(sample.points)}
+    meshes = {link: found for link in model.tree.links if (found := read_link_meshes(model.tree, link))}
+    count = max(SAMPLES_PER_LINK, MIN_SAMPLES_PER_ROBOT // max(len(meshes), 1))
+    samples = {link: sample_meshes(found, count) for link, found in meshes.items()}
     base_from_links = model.tree.base_from_links(posture)
     base = np.array(robot.scene_from_base)
     poses = np.array([base @ base_from_links[link] for link in samples])

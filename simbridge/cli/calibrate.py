@@ -110,6 +110,29 @@ def color(
 
 
 @calibrate.command()
+def appearance(
+    scene: Scene,
+    photo: Annotated[Path, Argument(metavar="IMAGE", help="One color frame that shows the robot.")],
+    joints: Annotated[str, Option(metavar=JOINTS_METAVAR, help="The joint angles at that frame.")],
+    name: CameraName = "fixed",
+    intrinsics: Annotated[
+        str | None, Option(metavar=INTRINSICS_METAVAR, help="For a frame taken from another pose.")
+    ] = None,
+    degrees: Degrees = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fit the robot's colors and gloss, and the light on it, to one photo."""
+    from simbridge.calibration.appearance_command import calibrate_appearance
+
+    metrics = calibrate_appearance(scene, photo.expanduser(), joints, name, intrinsics, degrees)
+    colors = "".join(
+        f"{old} is now {new}. " for old, new in (metrics["colors"] | metrics["link_colors"]).items()
+    )
+    change = f"from {metrics['error_before']:.1f} to {metrics['error_after']:.1f} levels of 255"
+    _print_calibration(metrics, f"{colors}On the robot's pixels, the mean error goes {change}.", as_json)
+
+
+@calibrate.command()
 def actuators(
     scene: Scene,
     logs: Annotated[

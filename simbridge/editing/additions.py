@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import trimesh
 
-from reconstruct.assets.mesh_files import read_link_meshes, read_meshes
+from cuda_kernels.illumination import Illumination
+from reconstruct.assets.mesh_files import get_vertex_colors, read_link_meshes, read_meshes
 from reconstruct.assets.mesh_repair import close_scan_holes, flatten_domed_base, simplify_large_model
 from reconstruct.assets.mesh_splats import sample_meshes
 from reconstruct.assets.urdf_import import import_urdf, scale_urdf
@@ -16,16 +17,17 @@ from reconstruct.bodies.booleans import unite_meshes
 from reconstruct.bodies.convex_decomposition import decompose_convex
 from reconstruct.bodies.rigid_bodies import make_rigid_body
 from reconstruct.core.errors import InputError, unknown_name_error
-from reconstruct.core.transforms import make_pose, transform_points
+from reconstruct.core.transforms import invert, make_pose, transform_points
 from reconstruct.runtime.config_files import resolve_config_path
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Part, SceneObject
 from reconstruct.scene.mass_properties import combine_inertials, read_link_inertial, scale_mass_range
 from reconstruct.scene.reader import read_convex_pieces
-from reconstruct.scene.splat_ply import write_ply
-from reconstruct.scene.triangles import Triangles
-from reconstruct.scene.urdf import Urdf, read_float_attribute, read_urdf
+from reconstruct.scene.splat_ply import read_ply, write_ply
+from reconstruct.scene.triangles import Triangles, write_obj
+from reconstruct.scene.urdf import Urdf, read_attribute, read_float_attribute, read_urdf
 from reconstruct.scene.writer import write_object
+from reconstruct.splats.illumination import get_illumination
 from simbridge.editing.draft import Draft
 from simbridge.editing.reshaping import FLAT_BASE_TOLERANCE_M, write_new_object
 from simbridge.editing.schema import Addition
@@ -61,7 +63,7 @@ def _import_meshes(draft: Draft, name: str, meshes: list[trimesh.Trimesh], sourc
     lowest = min(mesh.bounds[0, 2] for mesh in meshes)
     meshes = [mesh.apply_translation((0, 0, -lowest)) for mesh in meshes]
     # Sample the splats before the mesh is simplified, to keep its colors at full resolution.
-    splats = sample_meshes(meshes, SPLATS_PER_OBJECT).to_splats(np.eye(4), draft.manifest.light)
+    splats = sample_meshes(meshes, SPLATS_PER_OBJECT).to_splats(np.eye(4), _read_illumination(draft))
     joined = trimesh.util.append_faces([mesh.vertices for mesh in meshes], [mesh.faces for mesh in meshes])
     (mesh,) = simplify_large_model([close_scan_holes(trimesh.Trimesh(*joined))], source.name)
     if mesh.is_watertight:
@@ -69,7 +71,27 @@ def _import_meshes(draft: Draft, name: str, meshes: list[trimesh.Trimesh], sourc
     pieces = decompose_convex(flatten_domed_base(mesh), FLAT_BASE_TOLERANCE_M)
     solid = mesh if mesh.is_volume else unite_meshes([trimesh.Trimesh(*piece) for piece in pieces.hulls])
     body = replace(make_rigid_body(solid, pieces.hulls, np.eye(4)), coarse=pieces.coarse)
-    return write_new_object(draft, name, body, splats)
+    return _add_visual(draft, write_new_object(draft, name, body, splats), meshes)
+
+
+def _read_illumination(draft: Draft) -> Illumination:
+    return get_illumination(draft.manifest, read_ply(draft.folder / draft.manifest.background.splats))
+
+
+def _add_visual(draft: Draft, entry: SceneObject, meshes: list[trimesh.Trimesh]) -> SceneObject:
+    """Store the meshes that cameras draw. They are in the frame in which the new `entry` has its pose."""
+    meshes = simplify_large_model(meshes, f"the look of {entry.name}")
+    object_from_model = invert(np.array(entry.scene_from_object))
+    parts = [Triangles(mesh.vertices, mesh.faces).transform(object_from_model) for mesh in meshes]
+    name = Path(entry.mesh).with_name("visual.obj").as_posix()
+    write_obj(draft.folder / name, parts, [get_vertex_colors(mesh) for mesh in meshes])
+    return entry.model_copy(update={"visual": name})
+
+
+def _find_link_visual(entry: SceneObject, tree: Urdf, link: str) -> str | None:
+    """Return the path of a link's visual mesh in the object's own copy of its URDF."""
+    name = read_attribute(tree.links[link], "visual/geometry/mesh", "filename")
+    return (Path(entry.urdf).parent / name).as_posix() if name else None
 
 
 def _import_urdf(draft: Draft, addition: Addition, tree: Urdf) -> SceneObject:
@@ -105,21 +127,23 @@ def _import_urdf(draft: Draft, addition: Addition, tree: Urdf) -> SceneObject:
         mass_range = None if has_masses else scale_mass_range(body.mass_range, inertial.mass / body.mass)
         body = replace(body, friction=float(friction[0]), mass_range=mass_range, **inertial._asdict())
         dots = {link: sample_meshes(meshes, SPLATS_PER_OBJECT // 2) for link, meshes in visuals.items()}
-        base, *others = (dots[link].to_splats(poses[link], draft.manifest.light) for link in tree.links)
+        illumination = _read_illumination(draft)
+        base, *others = (dots[link].to_splats(poses[link], illumination) for link in tree.links)
         if not tree.free_joints:
-            splats = sample_meshes(posed, SPLATS_PER_OBJECT).to_splats(np.eye(4), draft.manifest.light)
-            return write_new_object(draft, addition.name, body, splats)
+            splats = sample_meshes(posed, SPLATS_PER_OBJECT).to_splats(np.eye(4), illumination)
+            return _add_visual(draft, write_new_object(draft, addition.name, body, splats), posed)
         entry = write_object(draft.folder, addition.name, body, base)
         shutil.copytree(scratch, (draft.folder / entry.urdf).parent, dirs_exist_ok=True)
     parts = []
     for number, (link, splats) in enumerate(zip(list(tree.links)[1:], others, strict=True), start=1):
         name = (Path(entry.urdf).parent / "links" / f"{number}.ply").as_posix()
         write_ply(draft.folder / name, splats)
-        parts.append(Part(link=link, object_from_part=poses[link].tolist(), splats=name))
+        visual = _find_link_visual(entry, copy, link)
+        parts.append(Part(link=link, object_from_part=poses[link].tolist(), splats=name, visual=visual))
     base_inertial = read_link_inertial(tree, tree.base)  # PyBullet fixes a base whose mass is 0.
     anchored = base_inertial is not None and not base_inertial.mass
     changes = {"kind": "articulated", "parts": parts, "joints": joints, "anchored": anchored}
-    return entry.model_copy(update=changes)
+    return entry.model_copy(update={**changes, "visual": _find_link_visual(entry, copy, tree.base)})
 
 
 def _import_from_scene(draft: Draft, addition: Addition, scene: Draft, source: Path) -> SceneObject:

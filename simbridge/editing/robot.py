@@ -1,4 +1,4 @@
-"""Replace a scene's robot, move its base, or set its home posture and its fingers' friction."""
+"""Replace a scene's robot, move its base, or set its home posture, its fingers' friction and its colors."""
 
 from contextlib import closing
 from pathlib import Path
@@ -10,6 +10,7 @@ from reconstruct.core.warnings import ROBOT_PLACEMENT
 from reconstruct.runtime.config_files import resolve_config_path
 from reconstruct.scene.manifest import Robot
 from simbridge.editing.draft import MAX_PLACED_OVERLAP_M, Draft
+from simbridge.editing.robot_colors import change_appearance
 from simbridge.editing.schema import RobotChange
 from simbridge.editing.values import apply_pose_change
 from simbridge.placement import measure_stand, move_robot_entry
@@ -39,6 +40,7 @@ def change_robot(draft: Draft, change: RobotChange, file: Path) -> None:
         if not load_robot_model(draft.folder, robot).gripper.fingers:
             raise InputError(f"{robot.model} has no gripper. Leave out `finger_friction`.")
         draft.update_manifest(robot=robot.model_copy(update={"finger_friction": change.finger_friction}))
+    change_appearance(draft, change)
 
 
 def _set_home(draft: Draft, change: RobotChange) -> None:

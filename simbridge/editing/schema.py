@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from reconstruct.runtime.config_files import ConfigModel
 from simbridge.robots.config import ImageSide
@@ -26,6 +26,20 @@ Point = Annotated[list[Coordinate], Field(min_length=3, max_length=3)]
 Row = Annotated[list[Coordinate], Field(min_length=4, max_length=4)]
 CameraName = Annotated[str, Field(pattern=CAMERA_NAME_PATTERN)]
 Position = Annotated[list[Coordinate], Field(min_length=2, max_length=3)]
+
+
+Level = Annotated[float, Field(ge=0, le=1)]
+
+
+def _parse_color(color: object) -> object:
+    if not isinstance(color, str):
+        return color
+    if not re.fullmatch(r"#[0-9a-fA-F]{6}", color):
+        raise ValueError('a color is written as "#rrggbb", or as three numbers from 0 to 1')
+    return [level / 255 for level in bytes.fromhex(color[1:])]
+
+
+Color = Annotated[list[Level], Field(min_length=3, max_length=3), BeforeValidator(_parse_color)]
 
 
 class ContactValues(ConfigModel):
@@ -117,6 +131,10 @@ class RobotChange(PoseChange):
     home: list[float] | None = None
     home_degrees: list[float] | None = None
     finger_friction: Annotated[PositiveFloat, Field(le=10)] | None = None
+    reset_appearance: bool = False
+    color: Color | None = None
+    colors: dict[str, Color] = Field(default_factory=dict)
+    gloss: Level | None = None
 
     @model_validator(mode="after")
     def _has_one_home(self) -> Self:

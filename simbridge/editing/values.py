@@ -11,7 +11,7 @@ import trimesh
 
 from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.transforms import make_pose, rotation_about_z, transform_points
-from reconstruct.scene.manifest import PhysicalValue, SceneObject
+from reconstruct.scene.manifest import Part, PhysicalValue, SceneObject
 from reconstruct.scene.mass_properties import with_mass
 from reconstruct.scene.reader import read_triangles
 from reconstruct.scene.urdf import Urdf, read_urdf, write_urdf_document
@@ -47,6 +47,9 @@ def apply_values(draft: Draft, entry: SceneObject, given: ObjectValues) -> None:
     pose = np.array(entry.scene_from_object)
     lowest = transform_points(pose, read_triangles(draft.folder / entry.mesh).vertices)[:, 2].min()
     changes["scene_from_object"] = apply_pose_change(pose, given, pose[2, 3] - lowest).tolist()
+    if given.yaw_degrees is not None and entry.unseen is not None:  # Its splats hold the light of the scan.
+        turn = np.radians(given.yaw_degrees) - compute_heading(pose[:3, 0])
+        changes["turned_rad"] = entry.turned_rad + float(turn)
     if articulated and given.fixed is not None:
         changes["anchored"] = given.fixed
     draft.put(entry.model_copy(update=changes), fixed=False if articulated else given.fixed)
@@ -106,11 +109,12 @@ def copy_object_files(entry: SceneObject, source: Path, target: Path, name: str)
         raise InputError(f"An object is called {name!r}, which leads out of its folder. Fix scene.json.")
     shutil.copytree(old, target / "objects" / name)
 
-    def relocate(file: str) -> str:
-        return f"objects/{name}/{(source / file).relative_to(old).as_posix()}"
+    def relocate(record: SceneObject | Part, *fields: str) -> dict[str, str]:
+        paths = {field: source / file for field in fields if (file := getattr(record, field))}
+        return {field: f"objects/{name}/{path.relative_to(old).as_posix()}" for field, path in paths.items()}
 
-    files = {field: relocate(getattr(entry, field)) for field in ("splats", "mesh", "collision", "urdf")}
-    parts = [part.model_copy(update={"splats": relocate(part.splats)}) for part in entry.parts]
+    files = relocate(entry, "splats", "mesh", "collision", "urdf", "visual")
+    parts = [part.model_copy(update=relocate(part, "splats", "visual")) for part in entry.parts]
     return entry.model_copy(update={"name": name, "parts": parts, **files})
 
 

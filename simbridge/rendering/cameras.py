@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cuda_kernels.gaussians import Gaussians
 from reconstruct.core.transforms import invert
 from reconstruct.scene.manifest import Camera
 from simbridge.rendering.camera_placement import MAX_DEPTH_M, OBSERVED_POINT_COUNT, resize_camera
@@ -22,7 +21,8 @@ from simbridge.rendering.images import (
 )
 from simbridge.rendering.inferred import render_inferred_shares
 from simbridge.rendering.markers import Marker, paint_goals
-from simbridge.rendering.scene_splats import MAX_STATIC_LAYERS, SplatBodies
+from simbridge.rendering.robot_meshes import make_link_looks
+from simbridge.rendering.scene_splats import MAX_STATIC_LAYERS, BodyLook, SplatBodies
 from simbridge.rendering.snapshots import Snapshot
 from simbridge.sim.world import World
 
@@ -43,7 +43,6 @@ class CameraRig:
         self._model = world.robot.model
         self._instance_ids = world.entities.instance_ids()
         self._base_from_scene = invert(np.array(world.robot.entry.scene_from_base))
-        self._rest_postures = {name: robot.rest_posture for name, robot in world.robots.items()}
 
     def observe(self, names: Collection[str], snapshots: Sequence[Snapshot]) -> dict[str, Any]:
         """Return batched observations of snapshots that share an image size, rendering each camera once."""
@@ -120,21 +119,18 @@ class CameraRig:
         return replace(views, rgb=apply_color_map(views.rgb, camera.color_map))
 
     @cached_property
-    def _link_splats(self) -> dict[int, Gaussians]:
-        # Imported here because trimesh is slow to load, and many runs draw nothing.
-        from simbridge.rendering.robot_splats import make_link_splats
-
-        return make_link_splats(self._entities, self._rest_postures)
+    def _link_looks(self) -> dict[int, BodyLook]:
+        return make_link_looks(self._entities, self._scene_splats.illumination)
 
     @cached_property
     def _splats(self) -> SplatBodies:
-        return self._scene_splats.add_entities(self._link_splats)
+        return self._scene_splats.add_entities(self._link_looks)
 
     @cached_property
     def _randomized_renderer(self) -> "RandomizedRenderer":
         from simbridge.rendering.visual_randomization import RandomizedRenderer, make_randomizable_splats
 
-        splats = make_randomizable_splats(self._scene_splats, self._link_splats, self._entities)
+        splats = make_randomizable_splats(self._scene_splats, self._link_looks, self._entities)
         return RandomizedRenderer(splats, self._entities, self._marker)
 
     def _back_project(self, camera: Camera, view: View[Any], snapshots: Sequence[Snapshot]) -> Any:

@@ -3,9 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
 
-from cuda_kernels.gaussians import SH_DC
 from simbridge.rendering.scene_splats import SplatBodies
 
 
@@ -21,9 +19,6 @@ def render_inferred_shares(
 
     The views are given as for `SplatBodies.render`.
     """
-    gaussians = splats.gaussians.with_degree(0)
-    levels = torch.where(gaussians.is_inferred(), 0.5, -0.5) / SH_DC
-    black_and_white = replace(gaussians, sh_dc=levels[:, None].repeat(1, 3))
-    painted = SplatBodies(black_and_white, splats.bodies, splats.body_count, background=(1.0, 1.0, 1.0))
+    painted = replace(splats.with_flat_colors(splats.gaussians.is_inferred(), background=1.0), lighting=None)
     views = painted.render(intrinsics, scene_from_camera, width, height, scene_from_body).to_numpy()
     return views.rgb[..., 0] / np.float32(255)

@@ -1,34 +1,50 @@
-"""Load a scene's splats as rigid bodies, and render them at given poses with shadows."""
+"""Load a scene's splats and meshes as rigid bodies, and render them at given poses, shaded by its light."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
 from cuda_kernels.batch_renderer import BatchRenderer, StaticLayerCache
-from cuda_kernels.gaussians import Gaussians, concatenate
+from cuda_kernels.gaussians import SH_DC, Gaussians, concatenate
+from cuda_kernels.illumination import EVEN_ILLUMINATION, Illumination
+from cuda_kernels.meshes import Mesh, MeshRenderer
 from cuda_kernels.shadows import Lighting, ShadowCaster, Shadows
 from cuda_kernels.views import Views
+from reconstruct.core.transforms import make_pose, rotation_about_z
 from reconstruct.scene.entities import BACKGROUND_INDEX, Entity, EntityTable
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_triangles
 from reconstruct.scene.shadow_casters import fit_shadow_casters, make_lighting
 from reconstruct.scene.splat_operations import transform_splats
 from reconstruct.scene.splat_ply import read_ply
+from reconstruct.scene.triangles import Triangles
+from reconstruct.splats.illumination import find_surface_normals, get_illumination
 from reconstruct.splats.lighting import StaticShadows
 from simbridge.rendering.images import Supersampler, View
+from simbridge.rendering.mesh_cache import load_object_mesh
 
 # The limit exceeds any robot's fixed cameras, and bounds memory when a camera is fixed only within a call.
 MAX_STATIC_LAYERS = 12
 
 
+class BodyLook(NamedTuple):
+    """What is drawn for one body, in its own frame."""
+
+    splats: Gaussians | None = None
+    surfaces: np.ndarray | None = None  # With these, the splats are shaded again when the body turns.
+    meshes: Sequence[Mesh] = ()
+    casters: Sequence[ShadowCaster] = ()
+    hides_splats: bool = False  # The meshes replace the splats, which are kept for the viewer and exports.
+
+
 @dataclass(frozen=True)
 class SplatBodies:
-    """The splats of the first `body_count` entities of an entity table, each in its own frame."""
+    """The splats and meshes of the first `body_count` entities of an entity table, each in its own frame."""
 
     gaussians: Gaussians
     bodies: torch.Tensor  # (N,) int32, the body of each Gaussian
@@ -36,6 +52,10 @@ class SplatBodies:
     background: Sequence[float]
     lighting: Lighting | None = None  # Without it nothing casts a shadow.
     casters: Sequence[Sequence[ShadowCaster]] = ()  # For each body.
+    illumination: Illumination = EVEN_ILLUMINATION
+    surfaces: torch.Tensor | None = None  # (N, 4), from `Illumination.describe_surfaces`; 0 keeps a color.
+    meshes: Sequence[tuple[int, Mesh]] = ()  # Each with its body.
+    hidden_bodies: Sequence[int] = ()  # Those whose splats are not drawn.
     _static_layers: dict[Hashable, StaticLayerCache] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -50,28 +70,45 @@ class SplatBodies:
         """Pickle the splats without the renderer and its caches, which belong to this process."""
         return type(self), tuple(getattr(self, item.name) for item in fields(self) if item.init)
 
-    def add_entities(
-        self, splats: Mapping[int, Gaussians], casters: Mapping[int, Sequence[ShadowCaster]] | None = None
-    ) -> Self:
-        """Return a copy with more bodies, whose entity indices must continue from `body_count`.
-
-        Args:
-            splats: Each entity's splats in its own frame, by its index.
-            casters: Their shadow casters. By default, one is fitted to each entity's splats.
-        """
-        if not splats:
-            return self
-        indices = range(self.body_count, self.body_count + len(splats))
-        added = [splats[index] for index in indices]
-        if casters is None and self.lighting:
-            casters = {index: fit_shadow_casters(splats[index].means.numpy(), cuts=0) for index in indices}
+    def add_entities(self, looks: Mapping[int, BodyLook]) -> Self:
+        """Return a copy with more bodies, whose entity indices must continue from `body_count`."""
+        added = {index: looks[index] for index in range(self.body_count, self.body_count + len(looks))}
         device = self.gaussians.device
+        gaussians, bodies = [self.gaussians], [self.bodies]
+        surfaces = [_make_blank_surfaces(self.gaussians) if self.surfaces is None else self.surfaces]
+        for index, look in added.items():
+            if look.splats is not None:
+                gaussians.append(look.splats.to(device))
+                bodies.append(self.bodies.new_full((len(look.splats),), index))
+                own = _make_blank_surfaces(look.splats) if look.surfaces is None else look.surfaces
+                surfaces.append(torch.as_tensor(own, device=device))
         return replace(
             self,
-            gaussians=concatenate([self.gaussians, *(each.to(device) for each in added)]),
-            bodies=torch.cat([self.bodies, _make_body_indices(added).to(device) + self.body_count]),
-            body_count=indices.stop,
-            casters=[*self.casters, *(casters[index] for index in indices if casters)],
+            gaussians=concatenate(gaussians) if len(gaussians) > 1 else self.gaussians,
+            bodies=torch.cat(bodies),
+            body_count=self.body_count + len(added),
+            casters=[*self.casters, *(look.casters for look in added.values() if self.lighting)],
+            surfaces=torch.cat(surfaces),
+            meshes=[*self.meshes, *((index, mesh) for index, look in added.items() for mesh in look.meshes)],
+            hidden_bodies=[*self.hidden_bodies, *(index for index in added if added[index].hides_splats)],
+        )
+
+    def find_shaded_bodies(self) -> np.ndarray:
+        """Return a mask of the bodies whose colors follow the `illumination` that they are rendered in."""
+        shaded = np.isin(np.arange(self.body_count), [body for body, _ in self.meshes])
+        if self.surfaces is not None:
+            shaded[self.bodies[self.surfaces[:, 3] > 0].unique().numpy(force=True)] = True
+        return shaded
+
+    def with_flat_colors(self, levels: torch.Tensor, background: float) -> Self:
+        """Return a copy whose splats have (N,) gray `levels` and whose meshes are black. Shadows remain."""
+        sh_dc = ((levels.to(self.gaussians.means) - 0.5) / SH_DC)[:, None].repeat(1, 3)
+        return replace(
+            self,
+            gaussians=replace(self.gaussians.with_degree(0), sh_dc=sh_dc),
+            background=(background,) * 3,
+            illumination=EVEN_ILLUMINATION._replace(sky=np.zeros(3), ground=np.zeros(3)),
+            surfaces=None,
         )
 
     def render(
@@ -84,19 +121,25 @@ class SplatBodies:
         fixed: bool = False,
         scales: np.ndarray | None = None,
         lighting: Lighting | None = None,
+        illumination: Illumination | None = None,
     ) -> View[Any]:
         """Render V views from (V, entities, 4, 4) poses and either one camera or V.
 
         Entities that have no splats here are ignored. A `fixed` camera sees the same background in all views
         and in later calls, so the background is rendered only once. `scales` has a factor for each entity,
-        which resizes it but not its shadow. `lighting` replaces the scene's for the shadows.
+        which resizes it but not its shadow. `lighting` replaces the scene's for the shadows, and
+        `illumination` for the shading.
         """
         sampler = Supersampler.for_image(width, height)
         poses = scene_from_body[..., : self.body_count, :, :]
         size = sampler.size(width, height)
         views = Views.from_poses(sampler.intrinsics(intrinsics), scene_from_camera, *size, poses)
         resized = views if scales is None else views.scale_bodies(scales[: self.body_count])
-        rendered = self._renderer.render(resized, self._get_static_layer(views[:1]) if fixed else None)
+        illumination = illumination or self.illumination
+        static_layer = self._get_static_layer(views[:1]) if fixed else None
+        rendered = self._renderer.render(resized, static_layer, illumination)
+        if self.meshes:
+            self._mesh_renderer.draw_on(rendered, resized, illumination)
         if self._shadows is not None:
             shadows = self._shadows if lighting is None else self._shadows.with_lighting(lighting)
             shadows.cast_on(rendered, views)
@@ -105,7 +148,17 @@ class SplatBodies:
 
     @cached_property
     def _renderer(self) -> BatchRenderer:
-        return BatchRenderer(self.gaussians, self.bodies, self.body_count, self.background)
+        rows: torch.Tensor | slice = slice(None)
+        if self.hidden_bodies:
+            rows = ~torch.isin(self.bodies, self.bodies.new_tensor(self.hidden_bodies))
+        surfaces = None if self.surfaces is None else self.surfaces[rows]
+        return BatchRenderer(
+            self.gaussians[rows], self.bodies[rows], self.body_count, self.background, surfaces
+        )
+
+    @cached_property
+    def _mesh_renderer(self) -> MeshRenderer:
+        return MeshRenderer(self.meshes, self.gaussians.device)
 
     @cached_property
     def _shadows(self) -> Shadows | None:
@@ -127,26 +180,46 @@ def _make_body_indices(parts: Sequence[Gaussians]) -> torch.Tensor:
     return torch.cat([torch.full((len(part),), i, dtype=torch.int32) for i, part in enumerate(parts)])
 
 
+def _make_blank_surfaces(splats: Gaussians) -> torch.Tensor:
+    return splats.means.new_zeros(len(splats), 4)
+
+
 def load_scene_splats(folder: Path, manifest: Manifest, device: torch.device) -> SplatBodies:
     """Load the splats of the background, the objects and their parts. Fixtures join the background."""
     entities = EntityTable(folder, manifest)
-    background = SplatBodies.from_parts([_load_background(entities)], manifest.background.color, device)
+    scanned = read_ply(folder / entities[BACKGROUND_INDEX].splats)
+    background = SplatBodies.from_parts(
+        [_complete_background(scanned, entities)], manifest.background.color, device
+    )
+    background = replace(background, illumination=get_illumination(manifest, scanned))
     if manifest.light is not None:
         background = replace(background, lighting=make_lighting(manifest.light), casters=[[]])
     return add_stored_splats(background, folder, entities.of_kind("object", "part"))
 
 
 def add_stored_splats(bodies: SplatBodies, folder: Path, entities: list[Entity]) -> SplatBodies:
-    """Return `bodies` with the splats and shadow casters of these objects, parts or fixtures added."""
-    splats = {entity.index: read_ply(folder / entity.splats) for entity in entities}
-    casters = {entity.index: _load_casters(folder, entity) for entity in entities if bodies.lighting}
-    return bodies.add_entities(splats, casters)
+    """Return `bodies` with these objects, parts or fixtures added."""
+    return bodies.add_entities({entity.index: _load_look(bodies, folder, entity) for entity in entities})
 
 
-def _load_background(entities: EntityTable) -> Gaussians:
-    """Load the background's splats, with the fill, the fixtures and their shadows merged in."""
+def _load_look(bodies: SplatBodies, folder: Path, entity: Entity) -> BodyLook:
+    splats, mesh = read_ply(folder / entity.splats), _read_rigid_mesh(folder, entity)
+    points = splats.means.numpy() if mesh is None else mesh.vertices
+    look = BodyLook(splats, casters=fit_shadow_casters(points) if bodies.lighting else [])
+    if entity.kind == "fixture":  # It must look as it does when it is part of the background's splats.
+        return look
+    if entity.visual is not None:
+        return look._replace(meshes=[load_object_mesh(folder / entity.visual)], hides_splats=True)
+    if entity.entry is None or mesh is None:
+        return look
+    normals = find_surface_normals(splats.means.numpy(), mesh.vertices[mesh.faces])
+    scanned_pose = make_pose(rotation_about_z(-entity.entry.turned_rad)) @ entity.stored_pose
+    return look._replace(surfaces=bodies.illumination.describe_surfaces(normals, scanned_pose))
+
+
+def _complete_background(splats: Gaussians, entities: EntityTable) -> Gaussians:
+    """Return the background's splats, with the fill, the fixtures and their shadows merged in."""
     folder, light = entities.folder, entities.manifest.light
-    splats = read_ply(folder / entities[BACKGROUND_INDEX].splats)
     if (fill := entities.manifest.background.fill) is not None:
         splats = concatenate([splats, read_ply(folder / fill)])
     fixtures = entities.of_kind("fixture")
@@ -158,8 +231,13 @@ def _load_background(entities: EntityTable) -> Gaussians:
     return concatenate([splats, *placed])
 
 
-def _load_casters(folder: Path, entity: Entity) -> list[ShadowCaster]:
-    """Fit shadow casters to a rigid object's mesh. A link has no mesh of its own, so its splats are used."""
+def _load_casters(folder: Path, fixture: Entity) -> list[ShadowCaster]:
+    assert fixture.entry is not None
+    return fit_shadow_casters(read_triangles(folder / fixture.entry.mesh).vertices)
+
+
+def _read_rigid_mesh(folder: Path, entity: Entity) -> Triangles | None:
+    """Return a rigid object's mesh. A link of an articulated object has none of its own."""
     if entity.entry is not None and entity.entry.kind == "rigid":
-        return fit_shadow_casters(read_triangles(folder / entity.entry.mesh).vertices)
-    return fit_shadow_casters(read_ply(folder / entity.splats).means.numpy())
+        return read_triangles(folder / entity.entry.mesh)
+    return None

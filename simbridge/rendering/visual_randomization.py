@@ -8,23 +8,23 @@ from collections.abc import Collection, Mapping, Sequence
 
 import cv2
 import numpy as np
-import trimesh
 from scipy.spatial.transform import Rotation
 
-from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.shadows import Lighting
+from reconstruct.assets.mesh_baking import make_convex_mesh
 from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import invert, transform_points
 from reconstruct.scene.entities import BACKGROUND_INDEX, EntityTable
 from reconstruct.scene.manifest import Camera, Support
+from reconstruct.scene.shadow_casters import fit_shadow_casters
 from reconstruct.scene.supports import is_over_support
 from simbridge.randomization.domain_params import DomainParams
 from simbridge.randomization.parameters import DISTRACTOR_SHAPES
 from simbridge.rendering import sensor_noise
 from simbridge.rendering.images import View, apply_color_map
 from simbridge.rendering.markers import Marker, paint_goals
-from simbridge.rendering.robot_splats import paint_mesh
-from simbridge.rendering.scene_splats import SplatBodies, add_stored_splats, load_scene_splats
+from simbridge.rendering.mesh_cache import OBJECT_GLOSS
+from simbridge.rendering.scene_splats import BodyLook, SplatBodies, add_stored_splats, load_scene_splats
 from simbridge.rendering.snapshots import Snapshot
 
 GRAY_AXIS = np.ones(3) / np.sqrt(3)
@@ -36,7 +36,6 @@ EMPTY_PIXEL_DEPTH_M = 10.0  # Motion blur treats pixels without depth as this fa
 # The lighting of a scene that has no light of its own.
 DEFAULT_LIGHTING = Lighting((0.0, 0.0, 1.0), 0.2, (0.25,) * 3, (0.0,) * 3)
 
-SPLATS_PER_DISTRACTOR = 700
 DISTRACTOR_COLOR = (0.85, 0.3, 0.25)  # Each episode shifts it to other hues.
 
 
@@ -47,6 +46,7 @@ class RandomizedRenderer:
         self._splats = splats
         self._entities = entities
         self._marker = marker
+        self._is_shaded = splats.find_shaded_bodies()  # The kernels shade these, and the image the rest.
 
     def render(
         self, camera: Camera, snapshots: Sequence[Snapshot], kinds: Collection[str], fixed: bool
@@ -62,7 +62,10 @@ class RandomizedRenderer:
             scales[entity.index] = params.get("scale", entity.root.name, 1.0)
         size = (camera.width, camera.height)
         bodies = np.array([snapshot.scene_from_body for snapshot in delayed])
-        views = self._splats.render(intrinsics, cameras, *size, bodies, fixed, scales, lighting).to_numpy()
+        illumination = self._splats.illumination
+        illumination = illumination._replace(to_lamp=_get_lamp_tilt(params).apply(illumination.to_lamp))
+        lights = (lighting, illumination)
+        views = self._splats.render(intrinsics, cameras, *size, bodies, fixed, scales, *lights).to_numpy()
         rays = make_pixel_rays(intrinsics, size[::-1])
         points = [rays * np.where(depth > 0, depth, EMPTY_PIXEL_DEPTH_M)[..., None] for depth in views.depth]
         if "rgb" in kinds:
@@ -72,7 +75,9 @@ class RandomizedRenderer:
                 rgb = self._recolor(views[index], in_scene, matrices)
                 if params.changes("light_x_rad", "light_y_rad"):
                     gain = compute_relighting_gains(in_scene, pose[:3, 3], stored_lighting, lighting)
-                    rgb *= np.where(views.depth[index] > 0, gain, 1)[..., None]
+                    rgb *= np.where((views.depth[index] > 0) & ~self._is_shaded[views.ids[index]], gain, 1)[
+                        ..., None
+                    ]
                 views.rgb[index] = sensor_noise.round_to_uint8(rgb)
         paint_goals(self._marker, views, intrinsics, cameras, [snapshot.goal for snapshot in delayed])
         for index, snapshot in enumerate(snapshots):
@@ -122,7 +127,7 @@ class RandomizedRenderer:
 
 
 def make_randomizable_splats(
-    scene: SplatBodies, links: Mapping[int, Gaussians], entities: EntityTable
+    scene: SplatBodies, links: Mapping[int, BodyLook], entities: EntityTable
 ) -> SplatBodies:
     """Return the scene's and robots' splats, with a separate body for each fixture and distractor."""
     folder, manifest = entities.folder, entities.manifest
@@ -130,11 +135,13 @@ def make_randomizable_splats(
         without_fixtures = manifest.model_copy(update={"fixtures": []})
         scene = load_scene_splats(folder, without_fixtures, scene.gaussians.device)
     splats = add_stored_splats(scene.add_entities(links), folder, entities.of_kind("fixture"))
-    distractors = {}
-    for index, corners in zip(entities.indices("distractor"), DISTRACTOR_SHAPES, strict=True):
-        samples = paint_mesh(trimesh.convex.convex_hull(corners), DISTRACTOR_COLOR, SPLATS_PER_DISTRACTOR)
-        distractors[index] = samples.to_splats(np.eye(4), manifest.light)
-    return splats.add_entities(distractors)
+    distractors = map(_make_distractor_look, DISTRACTOR_SHAPES)
+    return splats.add_entities(dict(zip(entities.indices("distractor"), distractors, strict=True)))
+
+
+def _make_distractor_look(corners: np.ndarray) -> BodyLook:
+    mesh = make_convex_mesh(corners, DISTRACTOR_COLOR, OBJECT_GLOSS)
+    return BodyLook(meshes=[mesh], casters=fit_shadow_casters(corners, cuts=0))
 
 
 def make_color_matrix(hue: float, brightness_ev: float) -> np.ndarray:
@@ -152,9 +159,12 @@ def is_on_support_top(points: np.ndarray, support: Support) -> np.ndarray:
 
 def tilt_lamp(lighting: Lighting, params: DomainParams) -> Lighting:
     """Return the lighting with its lamp tilted by the episode's angles towards the scene's x and y axes."""
+    return lighting._replace(to_lamp=_get_lamp_tilt(params).apply(np.array(lighting.to_lamp)).tolist())
+
+
+def _get_lamp_tilt(params: DomainParams) -> Rotation:
     towards_x, towards_y = params.get_vector("light_{}_rad", "xy")
-    to_lamp = Rotation.from_rotvec((-towards_y, towards_x, 0)).apply(np.array(lighting.to_lamp))
-    return lighting._replace(to_lamp=to_lamp.tolist())
+    return Rotation.from_rotvec((-towards_y, towards_x, 0))
 
 
 def compute_relighting_gains(points: np.ndarray, eye: np.ndarray, old: Lighting, new: Lighting) -> np.ndarray:

@@ -51,6 +51,10 @@ def _locate_example_robot(name: str) -> Path:
     return locate_package_file(EXAMPLE_ROBOTS, f"cmeel.prefix/share/example-robot-data/robots/{name}")
 
 
+def locate_panda_description() -> Path:
+    return _locate_example_robot("panda_description/urdf/panda.urdf")
+
+
 def _locate_airo_model(name: str) -> Path:
     return locate_package_file(AIRO_MODELS, f"airo_models/{name}")
 
@@ -76,7 +80,7 @@ def _assemble_robotiq() -> Urdf:
 
 
 def _assemble_droid() -> Urdf:
-    arm = read_part(_locate_example_robot("panda_description/urdf/panda.urdf"), without="panda_hand")
+    arm = read_part(locate_panda_description(), without="panda_hand")
     hand = _assemble_robotiq()
     # The wrist camera collides but is not drawn, since it would cover a camera that is calibrated behind it.
     add_shape(hand.links["robotiq_base_link_inertia"], "collision", "box", ZED_CENTER_M, size=ZED_SIZE_M)

@@ -182,7 +182,7 @@ def replace_robot(folder: Path, manifest: Manifest, description: RobotDescriptio
         changes["splats"] = {}
     for name, lost in find_outdated_settings(old, old_model, new_model).items():
         logger.warning("%s does not keep %s.", robot.model, lost)
-        changes[name] = None
+        changes[name] = Robot.model_fields[name].default
     return RobotReplacement(old.model_copy(update=changes), cameras, warnings)
 
 
@@ -196,6 +196,8 @@ def find_outdated_settings(old: Robot, old_model: RobotModel, new_model: RobotMo
         outdated["motors"] = f"the motors of {old.model}, since the controller is of another kind"
     if old.finger_friction is not None and old_model.gripper.fingers != new_model.gripper.fingers:
         outdated["finger_friction"] = f"the finger friction of {old.model}, since the fingers are different"
+    if old.colors and set(old_model.tree.links) != set(new_model.tree.links):
+        outdated["colors"] = f"the colors of {old.model}, since the links are different"
     return outdated
 
 

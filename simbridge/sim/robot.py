@@ -32,7 +32,6 @@ class SimulatedRobot:
     Attributes:
         entry: The robot as the scene stores it.
         groups: The joint groups by name, in the order of an action's terms.
-        rest_posture: The scene pose of each link, with the robot at rest where it was first mounted.
         encoder_errors: The arm's true joint positions minus its encoders' readings.
         controller: The real controller of a built-in robot, or None.
         response_time_s: The arm's delay plus its lag, which is 0 for ideal motors.
@@ -47,7 +46,6 @@ class SimulatedRobot:
         self.response_time_s = estimate_response_time(model, entry.motors)
         self.goal = self.kinematics.rest
         self.get_actions = cache(partial(make_action_space, model, self.kinematics, origin=self.find_origin))
-        self.rest_posture: dict[str, np.ndarray] = {}
         self._urdf = ShrunkUrdf(model.tree, list_hand_links(model))
         self._self_collision = SelfCollision(client, model)
 
@@ -82,8 +80,6 @@ class SimulatedRobot:
         self.encoder_errors = np.zeros(len(self.arm.names))
         self._self_collision.attach(self.body, self.teleport)
         self.teleport(self.kinematics.rest, model.gripper.max_opening)
-        if not self.rest_posture:
-            self.rest_posture = dict(zip(self.links, self.scene_from_links(), strict=True))
 
     @property
     def ground_height(self) -> float:

@@ -12,6 +12,8 @@ import viser
 from scipy.spatial.transform import Rotation
 
 from cuda_kernels.gaussians import Gaussians
+from cuda_kernels.illumination import Illumination
+from cuda_kernels.meshes import Mesh
 from reconstruct.assets.mesh_files import read_link_meshes
 from reconstruct.scene.entities import BACKGROUND_INDEX, ROBOT_KINDS, Entity
 from reconstruct.scene.manifest import Camera
@@ -21,7 +23,7 @@ from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.supports import make_support_mesh
 from simbridge.rendering.cameras import CameraRig
 from simbridge.rendering.markers import BALL_RADIUS_M, Marker
-from simbridge.rendering.robot_splats import make_link_splats
+from simbridge.rendering.robot_meshes import make_link_looks
 from simbridge.rendering.snapshots import Snapshot
 from simbridge.reports.outlines import get_object_color
 from simbridge.scene import Scene
@@ -41,6 +43,7 @@ LAYERS = {
     "Scan's views": False,
 }
 GRAY, ORANGE, BLUE, GREEN = (150, 155, 165), (255, 140, 0), (30, 110, 230), (25, 230, 65)
+MAX_MESH_CELL_M = 0.003  # The level of detail of the robot.
 FRUSTUM_SIZE_M = 0.04
 LABEL_GAP_M = 0.01
 LINE_STYLE: dict[str, Any] = {"thickness": 2.5, "thickness_units": "screen"}
@@ -97,9 +100,11 @@ class ViserScene:
             self._add_splats(
                 "Inferred fill", BACKGROUND_INDEX, read_ply(world.folder / manifest.background.fill)
             )
-        postures = {name: robot.rest_posture for name, robot in world.robots.items()}
-        for body, splats in make_link_splats(world.entities, postures).items():
-            self._add_splats("Robot", body, splats)
+        for body, look in make_link_looks(world.entities, bodies.illumination).items():
+            if look.splats is not None:
+                self._add_splats("Robot", body, look.splats)
+            for mesh in look.meshes:
+                self._add_mesh("Robot", body, mesh, bodies.illumination)
         self._add_collision_shapes(world)
         self._add("Reach", "", self._api.add_line_segments, outline_reach(world.robot), GREEN, **LINE_STYLE)
         for entity in world.entities.of_kind("object", "fixture"):
@@ -160,6 +165,17 @@ class ViserScene:
             opacities = splats.opacity_logits.sigmoid().numpy()[:, None]
             arrays = splats.means.numpy(), axes @ axes.mT, get_splat_colors(splats), opacities
             self._add(layer, self._frames[body].name, self._api.add_gaussian_splats, *arrays)
+
+    def _add_mesh(self, layer: str, body: int, mesh: Mesh, illumination: Illumination) -> None:
+        """Add each material in its mean color under the scene's light. The browser shades it."""
+        corners = mesh.get_corners(MAX_MESH_CELL_M)
+        white = np.sqrt(illumination.compute_irradiance(illumination.to_sky[None])[0]).clip(max=1)
+        for material in np.unique(corners.materials[:, 0]):
+            part = corners.select(corners.materials[:, 0] == material)
+            vertices, faces = np.unique(part.positions.reshape(-1, 3), axis=0, return_inverse=True)
+            color = tuple(np.rint(255 * white * part.colors.mean(axis=(0, 1))).astype(int).tolist())
+            parent, add = self._frames[body].name, self._api.add_mesh_simple
+            self._add(layer, parent, add, vertices, faces.reshape(-1, 3), color=color, flat_shading=True)
 
     def _add_collision_shapes(self, world: World) -> None:
         manifest, folder, entities = world.manifest, world.folder, world.entities

@@ -12,7 +12,8 @@ constexpr int kClusterSize = 32, kCornerFloats = 6, kClusterFloats = 3 * kCorner
 constexpr int kSamples = 4;
 constexpr float kSampleReach = 0.375f;  // pixels from a pixel's center, along either axis
 constexpr float kEdgeSlack = 0.002f;    // pixels by which a triangle is widened, so that rounding leaves no cracks
-constexpr float kMostCellPixels = 1.5f; // a level is used if the cells that it was simplified on look no larger
+constexpr float kMostCellPixels = 2.0f; // a level is used if the cells that it was simplified on look no larger
+constexpr float kGroundSlack = 0.008f;  // metres by which the background's noisy depth gives way to what stands on it
 constexpr float kOneSurface = 0.02f;    // samples whose depths differ by less than this share are averaged
 
 // A rotated grid.
@@ -181,7 +182,7 @@ struct Fragment {
 // As with splats, the depth and the id are those at which the pixel becomes half opaque.
 SB_INLINE void resolve_pixel(const float* nearness, const int* colors, const int* bodies, unsigned char* rgb, float* depth,
                              int* id) {
-  const float behind = *depth > 0.0f ? 1.0f / *depth : 0.0f;
+  const float behind = *depth > 0.0f ? 1.0f / (*depth + (*id == 0 ? kGroundSlack : 0.0f)) : 0.0f;
   const unsigned kept = rgb[0] | rgb[1] << 8 | rgb[2] << 16;
   unsigned red_blue = 0x020002, green = 0x0200;
   float sum = 0.0f, first = 0.0f, second = 0.0f, last = nearness[0];

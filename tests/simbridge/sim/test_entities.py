@@ -5,11 +5,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from cuda_kernels.illumination import EVEN_ILLUMINATION
 from reconstruct.core.transforms import make_pose, rotation_about_z
 from reconstruct.scene.entities import HIDDEN_POSE, EntityTable
 from reconstruct.scene.manifest import Part, Robot
 from simbridge import InputError
-from simbridge.rendering.robot_splats import make_link_splats
+from simbridge.rendering.robot_meshes import make_link_looks
 from simbridge.robots.model import PANDA
 from simbridge.sim.world import World
 from tests.simbridge.models import write_chest
@@ -55,18 +56,17 @@ def test_a_part_follows_its_object_unless_it_is_moved_itself(scene):
 
 
 @pytest.mark.parametrize("count", [0, 1, 2])
-def test_a_world_reports_poses_and_gets_splats_for_each_of_its_robots(scene, count):
+def test_a_world_reports_poses_and_gets_a_look_for_each_of_its_robots(scene, count):
     with closing(World(*scene, dict(list(ROBOTS.items())[:count]))) as world:
         table, poses = world.entities, world.scene_from_entities()
-        postures = {name: robot.rest_posture for name, robot in world.robots.items()}
     stored = table.indices("background", "object", "part", "fixture", "support")
     assert poses[stored] == pytest.approx(table.poses()[stored], abs=1e-6)
     assert (poses[table.indices("distractor")] == HIDDEN_POSE).all()
     in_base = PANDA.tree.base_from_links(dict(zip(PANDA.tree.free_joints, PANDA.rest_joints, strict=False)))
-    for name in postures:
+    for name in list(ROBOTS)[:count]:
         expected = ROBOTS[name].scene_from_base @ in_base["panda_hand"]
         assert poses[table.find("robot_link", f"{name}/panda_hand").index] == pytest.approx(
             expected, abs=1e-6
         )
-    assert list(make_link_splats(table, postures)) == table.indices("robot", "robot_link")
+    assert list(make_link_looks(table, EVEN_ILLUMINATION)) == table.indices("robot", "robot_link")
     assert len(table.of_kind("robot")) == count
