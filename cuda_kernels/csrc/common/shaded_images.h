@@ -12,6 +12,12 @@ struct Node {
   int view, column, row;
 };
 
+// The last pixel that was computed by itself, or -1. It serves the nearby pixels of its surface.
+struct ExtraNode {
+  Index pixel = -1;
+  Point gain{};
+};
+
 struct ShadedImages {
   Casters first_view;
   int body_count;
@@ -49,35 +55,39 @@ struct ShadedImages {
     return (ids[other] == ids[at]) & (magnitude(depth[other] - depth[at]) <= at_least(kSameSurface * depth[at], kRoughness));
   }
 
-  // From the corners of the pixel's cell that lie on its surface. Without any, the pixel is computed by itself.
-  SB_INLINE Point interpolate_gain(int view, int x, int y, const float* gains) const {
+  // From the corners of the pixel's cell that lie on its surface. Without any, from `extra`.
+  SB_INLINE Point interpolate_gain(int view, int x, int y, const float* gains, ExtraNode& extra) const {
     const int column = x / kShadeStep, row = y / kShadeStep;
     const float u = float(x % kShadeStep) / kShadeStep, v = float(y % kShadeStep) / kShadeStep;
+    const Index at = pixel(view, x, y);
     Point sum = {0.0f, 0.0f, 0.0f};
     float total = 0.0f;
     SB_UNROLL for (int c = 0; c < 4; ++c) {
       const Node corner{view, column + (c & 1), row + (c >> 1)};
-      const bool same = on_same_surface(pixel(view, x, y), pixel(view, corner.column * kShadeStep, corner.row * kShadeStep));
+      const bool same = on_same_surface(at, pixel(view, corner.column * kShadeStep, corner.row * kShadeStep));
       const float weight = same ? (c & 1 ? u : 1.0f - u) * (c >> 1 ? v : 1.0f - v) + 1e-4f : 0.0f;
       sum = sum + point_at(gains + 3 * number_of(corner)) * weight, total += weight;
     }
-    return total > 0.0f ? sum * (1.0f / total) : compute_gain(view, x, y);
+    if (total > 0.0f) return sum * (1.0f / total);
+    if (extra.pixel < 0 || !on_same_surface(at, extra.pixel)) extra = {at, compute_gain(view, x, y)};
+    return extra.gain;
   }
 
   // A pixel on a silhouette has part of its color from the surface beside it, about a quarter for each side that it
   // shares with it. If that surface is in deeper shadow, so is that part, or the pixel would be a bright dot.
   // Brighter neighbors count only for a speck, or a crisp silhouette would get a bright rim.
-  SB_INLINE Point blend_gains(int view, int x, int y, const float* gains) const {
+  SB_INLINE Point blend_gains(int view, int x, int y, const float* gains, ExtraNode& extra) const {
     const Index at = pixel(view, x, y);
     const bool others[4] = {x + 1 < width && !on_same_surface(at, at + 1), x > 0 && !on_same_surface(at, at - 1),
                             y + 1 < height && !on_same_surface(at, at + width), y > 0 && !on_same_surface(at, at - width)};
-    const Point own = interpolate_gain(view, x, y, gains);
+    const Point own = interpolate_gain(view, x, y, gains, extra);
     Point blended = own;
     const int sides = others[0] + others[1] + others[2] + others[3];
     const float most = sides >= 3 ? 1.0f : 0.0f;
     for (int side = 0; sides > 0 && side < 4; ++side) {
       if (!others[side]) continue;
-      const Point step = interpolate_gain(view, x + (side == 0) - (side == 1), y + (side == 2) - (side == 3), gains) - own;
+      const int other_x = x + (side == 0) - (side == 1), other_y = y + (side == 2) - (side == 3);
+      const Point step = interpolate_gain(view, other_x, other_y, gains, extra) - own;
       blended = blended + Point{at_most(step.x, most), at_most(step.y, most), at_most(step.z, most)} * 0.25f;
     }
     return blended;
@@ -149,9 +159,10 @@ struct ShadedImages {
     if (left >= width || top >= height) return;
     if (is_lit_around(node, gains) && !shows_unsampled_body(view, left, top)) return;
     if (is_plain(view, left, top)) return shade_plain_cell(node, gains, rgb + 3 * pixel(view, left, top));
+    ExtraNode extra;
     for (int y = top; y < at_most(top + kShadeStep, height); ++y) {
       for (int x = left; x < at_most(left + kShadeStep, width); ++x) {
-        const Point gain = blend_gains(view, x, y, gains);
+        const Point gain = blend_gains(view, x, y, gains, extra);
         unsigned char* const color = rgb + 3 * pixel(view, x, y);
         darken(color[0], gain.x), darken(color[1], gain.y), darken(color[2], gain.z);
       }
