@@ -8,7 +8,7 @@ import numpy as np
 from simbridge.rendering.cameras import CameraRig
 from simbridge.rendering.snapshots import Snapshot
 
-PANEL_WIDTH_PX = 200
+PANEL_WIDTH_PX = 230
 MAX_RENDER_TIME_SHARE = 0.2  # The rest is left to physics.
 MIN_VISIBLE_MOTION = 1e-4  # In any element of a pose matrix.
 

@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
+import tomlkit
 import torch
 
 from reconstruct.core.errors import InputError
@@ -72,8 +73,7 @@ class SetupPage:
     def close(self) -> None:
         self.world.close()
         if not self.session.is_saved:
-            unsaved = "; ".join(describe_corrections(self.session.table)) or "none"
-            logger.warning("The last changes were not saved. The corrections were: %s.", unsaved)
+            logger.warning("These corrections were not saved:\n%s", tomlkit.dumps(self.session.table))
 
     def add_button(self, label: str, hint: str, action: Action) -> None:
         button = self._gui.add_button(label, hint=hint)

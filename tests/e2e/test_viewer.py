@@ -159,7 +159,10 @@ def test_clicks_set_up_a_scene_and_edit_applies_the_saved_file(tab, tmp_path, mo
     monkeypatch.setitem(ENVIRONMENT, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setitem(ENVIRONMENT, "HF_HUB_OFFLINE", "1")
     folder = test_extract.write_scene(tmp_path / "scene", {"box": Thing(block(0.06, 0.06, 0.1), (0, -0.08))})
-    write_manifest(folder, manifest := place_robot_and_cameras(folder, read_manifest(folder)))
+    manifest = place_robot_and_cameras(folder, read_manifest(folder))
+    # From here, the panels cover none of the points that are clicked.
+    manifest.cameras[0].mount_from_camera[:] = look_at((0.17, -0.56, 0.6), (0, 0, 0)).tolist()
+    write_manifest(folder, manifest)
     stored = (folder / "scene.json").read_bytes()
     image = tab.get_by_text("fixed", exact=True).locator("..").locator("img")
     with open_viewer(tab, folder, hidden=["Robot", "Cameras"]):
@@ -176,9 +179,9 @@ def test_clicks_set_up_a_scene_and_edit_applies_the_saved_file(tab, tmp_path, mo
         press(tab, "Extract", "Extracted cheese.", New_object="cheese")
 
         tab.get_by_role("tab", name="Robot's base").click()
-        click_in_scene(tab, project(tab, manifest, (-1.3, -0.4, 0)), "(-1.")
-        press(tab, "Stand here", "The robot cannot reach")
-        click_in_scene(tab, project(tab, manifest, (-0.5, -0.1, 0)), "(-0.")
+        click_in_scene(tab, project(tab, manifest, (-1.05, 0.8, 0)), "(-1.")
+        press(tab, "Stand here", "The robot cannot reach jar")
+        click_in_scene(tab, project(tab, manifest, (-0.42, 0.3, 0)), "(-0.")
         press(tab, "Stand here", "Placed the robot.")
         tab.get_by_text("The robot cannot reach").wait_for(state="hidden")
 
@@ -198,7 +201,7 @@ def test_clicks_set_up_a_scene_and_edit_applies_the_saved_file(tab, tmp_path, mo
     edited = simbridge.load_scene(folder)
     assert set(edited.objects.names) == {"jar", "__lid__", "cheese"}
     assert edited.objects["cheese"].pose[:3, 3] == pytest.approx(test_extract.MISSED_AT, abs=0.01)
-    assert np.array(edited.manifest.robot.scene_from_base)[:3, 3] == pytest.approx((-0.5, -0.1, 0), abs=0.01)
+    assert np.array(edited.manifest.robot.scene_from_base)[:3, 3] == pytest.approx((-0.42, 0.3, 0), abs=0.01)
     assert edited.cameras["fixed"].mount_from_camera[:3, 3] == pytest.approx((0.2, -0.15, 0.5), abs=0.01)
     view = look_at(*choose_initial_view(manifest))
     assert np.allclose(edited.cameras["side"].mount_from_camera, view, atol=0.01)
