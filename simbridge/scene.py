@@ -20,9 +20,10 @@ from reconstruct.core.pinhole import scale_and_crop
 from reconstruct.runtime.devices import choose_device
 from reconstruct.runtime.hashing import hash_value
 from reconstruct.scene.entities import HIDDEN_POSE, EntityTable
-from reconstruct.scene.manifest import Manifest
+from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.scene.reader import read_manifest
 from simbridge.core.arguments import check_integer, check_intrinsics_matrix, check_rigid_transform
+from simbridge.rendering.backdrops import BackdropRenderer
 from simbridge.rendering.images import View, as_array_like
 from simbridge.rendering.scene_splats import SplatBodies, load_scene_splats
 
@@ -169,6 +170,7 @@ class Scene:
             height: The image's height in pixels.
             poses: The 4x4 `scene_from_object` of any objects to move, by name.
             camera: One of `cameras`, or its name. A wrist camera is where the robot's rest posture puts it.
+                A camera with a backdrop shows it.
             client: A PyBullet client that `add_to` has filled. Objects and their joints are drawn as they are
                 there now, and objects that were removed from it are left out.
 
@@ -186,8 +188,10 @@ class Scene:
             raise InputError("Give camera=NAME, or all of intrinsics, scene_from_camera, width and height.")
         if client is not None and poses is not None:
             raise InputError("Give either poses or client, but not both. Move the objects in the client.")
+        name = camera.name if isinstance(camera, CameraInfo) else camera
+        stored = next((entry for entry in self.manifest.cameras if entry.name == name), None)
         views = self._render_views(
-            intrinsics, scene_from_camera, width, height, poses, batched=False, client=client
+            intrinsics, scene_from_camera, width, height, poses, batched=False, client=client, stored=stored
         )
         return views.to_numpy()[0]
 
@@ -230,6 +234,7 @@ class Scene:
         poses: Mapping[str, ArrayLike] | None,
         batched: bool,
         client: Any = None,
+        stored: Camera | None = None,
     ) -> View[Any]:
         if not isinstance(poses, Mapping | None):
             raise InputError(f"poses is a {type(poses).__name__}. Give a dict from object name to 4x4 pose.")
@@ -245,9 +250,18 @@ class Scene:
         scene_from_body = np.broadcast_to(self.entities.poses(moved), (count, len(self.entities), 4, 4))
         fixed = count > 1 and intrinsics.ndim == scene_from_camera.ndim == 2
         views = self.splats.render(intrinsics, scene_from_camera, width, height, scene_from_body, fixed)
+        if stored is not None and stored.backdrop is not None:
+            lens = stored.model_copy(
+                update={"intrinsics": intrinsics.tolist(), "width": width, "height": height}
+            )
+            views = self._backdrops.composite(views, lens, scene_from_camera, scene_from_body, fixed)
         if not self.entities.of_kind("part"):
             return views
         return replace(views, ids=as_array_like(views.ids, self.entities.instance_ids())[views.ids])
+
+    @cached_property
+    def _backdrops(self) -> BackdropRenderer:
+        return BackdropRenderer(self.splats, self.folder)
 
     def add_to(self, client: Any) -> dict[str, int]:
         """Add the static geometry and the objects to PyBullet, without changing gravity or the time step.

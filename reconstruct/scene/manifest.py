@@ -192,6 +192,14 @@ class ColorMap(Record):
     power: float = Field(gt=0)
 
 
+class Backdrop(Record):
+    """A photo from a fixed camera's pose, which replaces the rendered background in its images."""
+
+    photo: RelativePath  # A PNG file, which is transparent where the robot and the objects were erased.
+    intrinsics: Matrix  # In the photo's pixels.
+    erased: list[str] = []  # The objects that were looked for in the photo.
+
+
 class Camera(Record):
     name: str
     mount: Literal["scene", "tool"]
@@ -203,6 +211,7 @@ class Camera(Record):
     edited: bool = Field(default=False, exclude_if=lambda edited: not edited)  # Whether a correction set it.
     color_map: ColorMap | None = None
     photo: RelativePath | None = None
+    backdrop: Backdrop | None = Field(default=None, exclude_if=lambda backdrop: backdrop is None)
 
 
 class Motors(Record):
@@ -345,6 +354,7 @@ class Manifest(Record):
         names = [self.background.splats, self.background.collision, self.background.fill]
         names += [name for entry in self.objects + self.fixtures for name in entry.files()]
         names += [camera.photo for camera in self.held_out_cameras]
+        names += [camera.backdrop.photo for camera in self.cameras if camera.backdrop]
         names += [self.robot.description, *self.robot.splats.values()] if self.robot else []
         return [name for name in names if name]
 

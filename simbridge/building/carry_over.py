@@ -18,12 +18,13 @@ from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import invert, transform_points
 from reconstruct.core.warnings import ROBOT_PLACEMENT, UNSTABLE_OBJECT
 from reconstruct.physics.settling import anchor_piles, settle_objects
-from reconstruct.scene.manifest import Edits, Manifest, Record, Robot, SceneObject
+from reconstruct.scene.manifest import Camera, Edits, Manifest, Record, Robot, SceneObject
 from reconstruct.scene.previous import PreviousScene
 from reconstruct.scene.splat_ply import read_ply
 from simbridge.calibration.robot_extraction import extract_scanned_robot
 from simbridge.editing.draft import Draft
 from simbridge.editing.extraction.extract import extract_object
+from simbridge.editing.fill import change_fill
 from simbridge.editing.reshaping import merge_objects, split_object
 from simbridge.editing.schema import Extract, Merge, Split
 from simbridge.editing.values import copy_object_files, rename_object
@@ -97,6 +98,8 @@ def carry_over_edits(
     lost += carry_robot(draft, former, keeps_robot)  # Some objects may turn out to be robot parts.
     lost += repeat_drops(draft, former)
     lost += carry_supports(draft, former)
+    if old.edits.dropped_fill:
+        draft.manifest = change_fill(folder, draft.manifest, is_wanted=False)
     same_arm = has_same_arm(draft, former)
     lost += carry_cameras(draft, former, same_arm)
     draft.manifest = anchor_piles(folder, draft.manifest)  # Repeated splits make objects that touch.
@@ -343,7 +346,9 @@ def carry_cameras(draft: Draft, former: AlignedScene, same_arm: bool) -> Iterato
             continue
         if not on_hand and former.new_from_old is not None:
             pose = former.to_new_frame(camera.mount_from_camera)
-            cameras.append(camera.model_copy(update={"mount_from_camera": pose}))
+            cameras.append(
+                _copy_backdrop(draft, former, camera).model_copy(update={"mount_from_camera": pose})
+            )
             continue
         if camera.calibrated or camera.color_map or camera.edited:
             reason = "the robot is different" if on_hand else "its place is not known in this scan"
@@ -351,10 +356,22 @@ def carry_cameras(draft: Draft, former: AlignedScene, same_arm: bool) -> Iterato
             yield f"the {what} of the camera {camera.name}, since {reason}"
         if camera.name in ("fixed", "wrist"):
             cameras.append(
-                camera.model_copy(update={"calibrated": False, "color_map": None, "edited": False})
+                camera.model_copy(
+                    update={"calibrated": False, "color_map": None, "edited": False, "backdrop": None}
+                )
             )
     draft.update_manifest(cameras=cameras)
     draft.record_edits(dropped_cameras=former.manifest.edits.dropped_cameras if cameras else [])
+
+
+def _copy_backdrop(draft: Draft, former: AlignedScene, camera: Camera) -> Camera:
+    """Copy a camera's backdrop, if it has one. If the objects differ, they will be erased from it again."""
+    if (backdrop := camera.backdrop) is None:
+        return camera
+    (draft.folder / backdrop.photo).parent.mkdir(exist_ok=True)
+    shutil.copyfile(former.folder / backdrop.photo, draft.folder / backdrop.photo)
+    erased = backdrop.erased if former.same_shapes else []
+    return camera.model_copy(update={"backdrop": backdrop.model_copy(update={"erased": erased})})
 
 
 def has_same_arm(draft: Draft, former: AlignedScene) -> bool:

@@ -23,6 +23,7 @@ from simbridge.calibration.joint_angles import Posture, PostureTable, read_postu
 from simbridge.calibration.lamp import fit_lamp
 from simbridge.calibration.robot_extraction import extract_scanned_robot
 from simbridge.calibration.robot_pose import RobotViews, localize_robot, read_robot_views, render_robot_views
+from simbridge.editing.backdrops import WRIST_REFUSAL, set_backdrop
 from simbridge.editing.draft import FitDependencies, select_robot_model, select_scan
 from simbridge.editing.robot import install_robot_in_draft
 from simbridge.placement import move_robot_entry, place_robot_and_cameras
@@ -87,8 +88,14 @@ def calibrate_camera(
     size: int | None,
     joints: str | None,
     degrees: bool = False,
+    backdrop: bool = False,
 ) -> CalibrationResult:
-    """Estimate and store a camera's pose from one image. Give `joints` for an end-effector camera."""
+    """Estimate and store a camera's pose from one image. Give `joints` for an end-effector camera.
+
+    With `backdrop`, the image also becomes a fixed camera's backdrop.
+    """
+    if backdrop and joints is not None:
+        raise InputError(WRIST_REFUSAL)
     image = camera_pose.read_camera_image(frame, intrinsics)
     opened = load_scene(scene)
     manifest = place_robot_and_cameras(opened.folder, opened.manifest)
@@ -107,6 +114,8 @@ def calibrate_camera(
     cameras = {camera.name: camera for camera in manifest.cameras}
     mount = "scene" if joints is None else "tool"
     if name in cameras and cameras[name].mount != mount:
+        if backdrop:
+            raise InputError(WRIST_REFUSAL)
         advice = "on the hand. Give --joints" if joints is None else "fixed. Leave out --joints"
         raise InputError(f"The camera {name} is {advice}, or name another with --camera.")
     fit = camera_pose.localize_camera(opened, image)
@@ -121,7 +130,9 @@ def calibrate_camera(
         color_map=cameras[name].color_map if name in cameras else None,
     )
     camera = camera if size is None else resize_camera(camera, size)
-    _store_camera(dependencies, camera)
+    if name in cameras and cameras[name].backdrop is not None and not backdrop:
+        logger.warning("The camera %s has a new pose, so its backdrop is removed. See --backdrop.", name)
+    _store_camera(dependencies, camera, image if backdrop else None)
     return {f"{camera.mount}_from_camera": camera.mount_from_camera, "likeness": fit.similarity}
 
 
@@ -166,8 +177,12 @@ def _select_layout(folder: Path, manifest: Manifest) -> dict[str, object]:
     return select_scan(manifest) | select_robot_model(folder, manifest) | parts | objects
 
 
-def _store_camera(dependencies: FitDependencies, camera: Camera) -> None:
+def _store_camera(
+    dependencies: FitDependencies, camera: Camera, backdrop: camera_pose.CameraImage | None = None
+) -> None:
     with dependencies.revise() as draft:
+        if backdrop is not None:
+            camera = set_backdrop(draft.folder, draft.manifest, camera, backdrop.color, backdrop.intrinsics)
         cameras = {other.name: other for other in draft.manifest.cameras} | {camera.name: camera}
         draft.update_manifest(cameras=list(cameras.values()))
 

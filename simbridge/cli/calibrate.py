@@ -78,6 +78,9 @@ def camera(
         Option(metavar=JOINTS_METAVAR, help="For a camera on the hand: the joint angles at that frame."),
     ] = None,
     degrees: Degrees = False,
+    backdrop: Annotated[
+        bool, Option("--backdrop", help="Copy the frame into the scene, as this fixed camera's background.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Estimate the pose of a policy's real camera in the scene, from one image."""
@@ -86,7 +89,7 @@ def camera(
     name = name or ("fixed" if joints is None else "wrist")
     if not re.fullmatch(r"\w+", name):
         raise InputError(f"--camera is {name!r}. Give a name of letters, digits and underscores.")
-    metrics = calibrate_camera(scene, frame.expanduser(), intrinsics, name, size, joints, degrees)
+    metrics = calibrate_camera(scene, frame.expanduser(), intrinsics, name, size, joints, degrees, backdrop)
     finding = f"The frame and the render have a likeness of {metrics['likeness']:.2f} out of 1."
     _print_calibration(metrics, finding, as_json)
 

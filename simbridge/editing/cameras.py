@@ -70,6 +70,11 @@ def _change_camera(draft: Draft, camera: Camera, change: CameraChange) -> Camera
     is_same_view = np.allclose(pose, camera.mount_from_camera) and not (
         change.fov_degrees or change.intrinsics
     )
+    backdrop = camera.backdrop
+    if backdrop is not None and not (mount == camera.mount and np.allclose(pose, camera.mount_from_camera)):
+        backdrop = None
+        if change.backdrop is None:
+            logger.warning("The camera %s has moved, so its backdrop is removed.", camera.name)
     changed = camera.model_copy(
         update={
             "mount": mount,
@@ -79,6 +84,7 @@ def _change_camera(draft: Draft, camera: Camera, change: CameraChange) -> Camera
             "height": height,
             "calibrated": camera.calibrated and is_same_view,
             "edited": True,
+            "backdrop": backdrop,
         }
     )
     if mount == "tool" and (offset := np.linalg.norm(pose[:3, 3])) > MAX_WRIST_OFFSET_M:

@@ -15,9 +15,11 @@ from reconstruct.runtime.config_files import check_nesting, read_toml, validate_
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scans.options import Location
 from simbridge.editing.additions import import_object
+from simbridge.editing.backdrops import change_backdrops
 from simbridge.editing.cameras import change_cameras
 from simbridge.editing.draft import MAX_PLACED_OVERLAP_M, Draft, revise_scene
 from simbridge.editing.extraction.extract import extract_object
+from simbridge.editing.fill import change_fill
 from simbridge.editing.reshaping import merge_objects, split_object
 from simbridge.editing.robot import change_robot
 from simbridge.editing.schema import Corrections, Extract, Merge, Reshaping, Split
@@ -123,6 +125,8 @@ def apply_corrections(draft: Draft, corrections: Corrections, file: Path) -> Non
     draft.record_edits(placed=sorted({*draft.manifest.edits.placed, *moved}))
     with report_if_slow("Settling the objects"):
         _settle_and_check(draft, moved + [addition.name for addition in corrections.add])
+    if corrections.background is not None and corrections.background.fill is not None:
+        draft.manifest = change_fill(draft.folder, draft.manifest, corrections.background.fill)
     change_robot_and_cameras(draft, corrections, file)
 
 
@@ -131,6 +135,7 @@ def change_robot_and_cameras(draft: Draft, corrections: Corrections, file: Path)
         change_robot(draft, corrections.robot, file)
     if corrections.cameras:
         change_cameras(draft, corrections.cameras)
+        draft.manifest = change_backdrops(draft.folder, draft.manifest, corrections.cameras, file)
 
 
 def list_new_reshapings(draft: Draft, corrections: Corrections) -> list[Reshaping]:

@@ -20,6 +20,8 @@ from reconstruct.scene.reader import list_scene_files, read_manifest
 from reconstruct.scene.triangles import Triangles, write_obj
 from reconstruct.scene.urdf import write_urdf
 from reconstruct.scene.writer import write_manifest
+from simbridge.editing.backdrops import update_backdrops
+from simbridge.editing.fill import clear_fill
 from simbridge.evaluation.policy_views import render_policy_views
 from simbridge.placement import place_robot_and_cameras, plan_placement
 from simbridge.reports.scene_report import REPORT_NAME, write_scene_report
@@ -167,6 +169,7 @@ def finalize_scene(
     """Finish a build or an edit: place the robot and the cameras, and write the manifest and the report."""
     draft = Draft(folder, manifest)
     draft.place_robot(new_robot)
+    draft.manifest = update_backdrops(folder, clear_fill(folder, draft.manifest))
     write_manifest(folder, draft.manifest)
     with report_if_slow("Writing the report"):
         scene = load_scene(folder, device)

@@ -153,6 +153,8 @@ class CameraChange(ConfigModel):
     fov_degrees: Annotated[float, Field(gt=5, lt=170)] | None = None
     intrinsics: Annotated[list[PositiveFloat], Field(min_length=4, max_length=4)] | None = None
     size: Annotated[list[ImageSide], Field(min_length=2, max_length=2)] | None = None
+    backdrop: str | bool | None = None
+    backdrop_joints: list[float] | None = None
     drop: bool = False
 
     @property
@@ -171,6 +173,18 @@ class CameraChange(ConfigModel):
             raise ValueError("give one of fov_degrees and intrinsics")
         return self
 
+    @model_validator(mode="after")
+    def _backdrop_is_a_path(self) -> Self:
+        if self.backdrop is True:
+            raise ValueError("backdrop is the path of a photo, or false")
+        if self.backdrop_joints is not None and not self.backdrop:
+            raise ValueError("backdrop_joints goes with a backdrop")
+        return self
+
+
+class BackgroundChange(ConfigModel):
+    fill: bool | None = None
+
 
 class Corrections(ConfigModel):
     objects: dict[str, ObjectChange] = Field(default_factory=dict)
@@ -179,6 +193,7 @@ class Corrections(ConfigModel):
     extract: list[Extract] = Field(default_factory=list)
     add: list[Addition] = Field(default_factory=list)
     supports: dict[str, ContactValues] = Field(default_factory=dict)
+    background: BackgroundChange | None = None
     robot: RobotChange | None = None
     cameras: dict[CameraName, CameraChange] = Field(default_factory=dict)
 

@@ -90,7 +90,9 @@ class _CameraCheck:
             frames,
             advisor,
         )
-        self._camera = fit_camera_to_frame(camera, frames[0].photo, WORKING_SIDE_PX)
+        # A backdrop would match the recording even if the camera's pose in the scan were wrong.
+        scan_only = camera.model_copy(update={"backdrop": None})
+        self._camera = fit_camera_to_frame(scan_only, frames[0].photo, WORKING_SIDE_PX)
         self._photos = np.array([resize_frame(frame.photo, self._camera) for frame in frames])
         self._robot_ids = [entity.index for entity in world.entities if entity.kind in ROBOT_KINDS]
         self._object_ids = [entity.index for entity in world.entities if entity.kind in ("object", "part")]

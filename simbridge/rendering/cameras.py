@@ -10,6 +10,7 @@ import numpy as np
 
 from reconstruct.core.transforms import invert
 from reconstruct.scene.manifest import Camera
+from simbridge.rendering.backdrops import BackdropRenderer
 from simbridge.rendering.camera_placement import MAX_DEPTH_M, OBSERVED_POINT_COUNT, resize_camera
 from simbridge.rendering.images import (
     View,
@@ -102,10 +103,12 @@ class CameraRig:
         """Return the (V, H, W) share of each pixel that shows something that no photo saw."""
         poses = np.array([snapshot.scene_from_camera(camera) for snapshot in snapshots])
         scene_from_body = np.array([snapshot.scene_from_body for snapshot in snapshots])
-        size = (camera.width, camera.height)
-        return render_inferred_shares(
-            self._splats, np.array(camera.intrinsics), poses, *size, scene_from_body
-        )
+        view = (np.array(camera.intrinsics), poses, camera.width, camera.height, scene_from_body)
+        shares = render_inferred_shares(self._splats, *view)
+        if camera.backdrop is not None:
+            ids = self._splats.render(*view).to_numpy().ids
+            shares[self._backdrops.find_photo_pixels(camera, poses[0], ids)] = 0
+        return shares
 
     def _render_nominal(self, camera: Camera, snapshots: Sequence[Snapshot]) -> View[Any]:
         intrinsics = np.array(camera.intrinsics)
@@ -113,8 +116,10 @@ class CameraRig:
         scene_from_body = np.array([snapshot.scene_from_body for snapshot in snapshots])
         fixed = camera.mount == "scene"
         views = self._splats.render(intrinsics, poses, camera.width, camera.height, scene_from_body, fixed)
+        if camera.backdrop is not None:  # This also applies the color map, which must leave the photo alone.
+            views = self._backdrops.composite(views, camera, poses[0], scene_from_body, fixed)
         paint_goals(self._marker, views, intrinsics, poses, [snapshot.goal for snapshot in snapshots])
-        if camera.color_map is None:
+        if camera.color_map is None or camera.backdrop is not None:
             return views
         return replace(views, rgb=apply_color_map(views.rgb, camera.color_map))
 
@@ -125,6 +130,10 @@ class CameraRig:
     @cached_property
     def _splats(self) -> SplatBodies:
         return self._scene_splats.add_entities(self._link_looks)
+
+    @cached_property
+    def _backdrops(self) -> BackdropRenderer:
+        return BackdropRenderer(self._splats, self._entities.folder)
 
     @cached_property
     def _randomized_renderer(self) -> "RandomizedRenderer":

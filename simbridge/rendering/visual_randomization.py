@@ -21,6 +21,7 @@ from reconstruct.scene.supports import is_over_support
 from simbridge.randomization.domain_params import DomainParams
 from simbridge.randomization.parameters import DISTRACTOR_SHAPES
 from simbridge.rendering import sensor_noise
+from simbridge.rendering.backdrops import BackdropRenderer
 from simbridge.rendering.images import View, apply_color_map
 from simbridge.rendering.markers import Marker, paint_goals
 from simbridge.rendering.mesh_cache import OBJECT_GLOSS
@@ -46,6 +47,7 @@ class RandomizedRenderer:
         self._splats = splats
         self._entities = entities
         self._marker = marker
+        self._backdrops = BackdropRenderer(splats, entities.folder)
         self._is_shaded = splats.find_shaded_bodies()  # The kernels shade these, and the image the rest.
 
     def render(
@@ -79,6 +81,8 @@ class RandomizedRenderer:
                         ..., None
                     ]
                 views.rgb[index] = sensor_noise.round_to_uint8(rgb)
+            if camera.backdrop is not None:  # This also applies the color map.
+                views = self._backdrops.composite(views, camera, cameras[0], bodies, fixed, scales, lighting)
         paint_goals(self._marker, views, intrinsics, cameras, [snapshot.goal for snapshot in delayed])
         for index, snapshot in enumerate(snapshots):
             view = views[index]
@@ -102,6 +106,10 @@ class RandomizedRenderer:
     def _recolor(self, view: View[np.ndarray], points: np.ndarray, matrices: np.ndarray) -> np.ndarray:
         labels = view.ids.copy()
         supports = zip(self._entities.indices("support"), self._entities.manifest.supports, strict=True)
+        if self._entities.manifest.background.fill is not None:  # It continues the main support.
+            labels[(view.ids == BACKGROUND_INDEX) & _is_level_ground(points)] = self._entities.indices(
+                "support"
+            )[0]
         for index, support in supports:
             labels[(view.ids == BACKGROUND_INDEX) & is_on_support_top(points, support)] = index
         return np.einsum("hwij,hwj->hwi", matrices[labels], view.rgb.astype(np.float32))
@@ -111,7 +119,8 @@ class RandomizedRenderer:
     ) -> np.ndarray:
         """Apply color calibration, exposure, motion blur and noise, given each pixel's camera-frame point."""
         params = current.conditions
-        rgb = view.rgb if camera.color_map is None else apply_color_map(view.rgb, camera.color_map)
+        color_map = camera.color_map if camera.backdrop is None else None
+        rgb = view.rgb if color_map is None else apply_color_map(view.rgb, color_map)
         rgb = sensor_noise.apply_exposure(rgb, params, camera.name, current.time)
         if shutter := params.get("shutter_s", camera.name):
             latency = params.get("latency_s", camera.name)
@@ -155,6 +164,14 @@ def is_on_support_top(points: np.ndarray, support: Support) -> np.ndarray:
     level = np.abs(points @ height_from_scene[:3] + height_from_scene[3]) < SUPPORT_TOLERANCE_M
     level[level] = is_over_support(support, points[level])
     return np.asarray(level)
+
+
+def _is_level_ground(points: np.ndarray) -> np.ndarray:
+    """Return a mask of an image's (H, W, 3) points that lie in the plane of the main support."""
+    steps = np.diff(points, axis=0, append=points[-2:-1]), np.diff(points, axis=1, append=points[:, -2:-1])
+    normals = cv2.blur(np.cross(*(cv2.blur(step, (3, 3)) for step in steps)), (3, 3))
+    is_level = np.square(normals[..., 2]) > np.square(normals[..., :2]).sum(axis=-1)
+    return np.asarray(is_level & (np.abs(points[..., 2]) < 2 * SUPPORT_TOLERANCE_M))
 
 
 def tilt_lamp(lighting: Lighting, params: DomainParams) -> Lighting:
