@@ -10,6 +10,7 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from benchmarks.environment_batch import IMAGE_SIZE_PX, EnvironmentBatch, make_environment_batch
+from benchmarks.gsplat_model import ANTIALIASING
 from benchmarks.splat_scenes import compute_psnr, load_gpu_scenes
 from benchmarks.timing import (
     COMPARISON_COLUMNS,
@@ -33,7 +34,7 @@ class GsplatBatchRenderer:
     """
 
     def __init__(self, batch: EnvironmentBatch, **options: bool) -> None:
-        whole, self._options = concatenate([batch.still, *batch.moving]), options
+        whole, self._options = concatenate([batch.still, *batch.moving]), ANTIALIASING | options
         harmonics = torch.cat([whole.sh_dc[:, None], whole.sh_rest], dim=1)
         self._means, self._wxyz, *self._fixed = (
             tensor.expand(ENVIRONMENTS, *tensor.shape).contiguous()

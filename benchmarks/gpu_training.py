@@ -18,6 +18,7 @@ from benchmarks.timing import (
     time_alternately,
 )
 from benchmarks.training_step import LEARNING_RATE, TrainingStep, measure_gpu_peak
+from cuda_kernels import gsplat_rasterizer
 from cuda_kernels.adam import ADAM_BETAS, ADAM_EPSILON
 from cuda_kernels.loss import compute_color_loss, compute_depth_gradient
 from cuda_kernels.rasterize import render, render_backward
@@ -90,12 +91,15 @@ def gpu_step(data: Path, out: Path) -> Rows:
 
 
 def _compare_with_gsplat(splats: SplatScene) -> str:
-    """Check that color and gradients agree. gsplat clamps alpha at 0.999, and simbridge at 0.99."""
-    photo, model = splats.photos[0], GsplatModel(splats.gaussians, splats.photos)
-    ours, theirs = render(splats.gaussians, photo.camera), model.draw(0, splats.gaussians.degree)[0]
+    """Check that color and gradients agree with those of gsplat's kernels, given the same pixel filter.
+
+    gsplat clamps alpha at 0.999, and simbridge at 0.99.
+    """
+    photo = splats.photos[0]
+    ours, theirs = (draw(splats.gaussians, photo.camera) for draw in (render, gsplat_rasterizer.render))
     d_color, zeros = compute_color_loss(ours.color, photo.color)[1], torch.zeros_like(ours.opacity)
     gradients = render_backward(ours, d_color, zeros, zeros).parameters.tensors()
-    expected = torch.autograd.grad(theirs, list(model.parameters.values()), d_color.permute(0, 2, 3, 1))
-    error = max(float((a - b.view_as(a)).norm() / b.norm()) for a, b in zip(gradients, expected, strict=True))
-    psnr = compute_psnr(ours.color, theirs.detach().permute(0, 3, 1, 2))
+    expected = gsplat_rasterizer.render_backward(theirs, d_color, zeros, zeros).parameters.tensors()
+    error = max(float((a - b).norm() / b.norm()) for a, b in zip(gradients, expected, strict=True))
+    psnr = compute_psnr(ours.color, theirs.color)
     return require_agreement(psnr > 45 and error < 0.05, f"{psnr:.0f} dB, gradients within {error:.1%}")

@@ -8,9 +8,12 @@ from torch import Tensor
 
 from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.gsplat_rasterizer import to_gsplat_cameras
+from cuda_kernels.pixel_filter import FILTER_VARIANCE_PX2
 from reconstruct.splats.photos import Photo
 
 PARAMETER_NAMES = ("means", "scales", "quats", "opacities", "sh0", "shN")
+# gsplat's own mode for Mip-Splatting's filter. It lacks the two corrections in cuda_kernels/pixel_filter.py.
+ANTIALIASING = {"rasterize_mode": "antialiased", "eps2d": FILTER_VARIANCE_PX2}
 
 
 class GsplatModel:
@@ -28,7 +31,13 @@ class GsplatModel:
         shapes = (means, quats, scales.exp(), opacities.sigmoid(), torch.cat([dc, rest], dim=1))
         camera = self.photos[number].camera
         return gsplat.rasterization(
-            *shapes, *self._cameras[number], camera.width, camera.height, sh_degree=degree, **options
+            *shapes,
+            *self._cameras[number],
+            camera.width,
+            camera.height,
+            sh_degree=degree,
+            **ANTIALIASING,
+            **options,
         )
 
     def gaussians(self) -> Gaussians:

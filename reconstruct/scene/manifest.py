@@ -314,6 +314,7 @@ class Provenance(Record):
     segmenter: Literal["sam2", "masks", "geometry"] = "geometry"  # What segmented the objects.
     color_registration: ColorRegistration | None = None  # None if the stated calibration was kept.
     marks_inferred: bool = False  # Whether the build marked the splats that it guessed.
+    splat_filter: Literal["mip", "dilation"] = "dilation"  # The anti-aliasing that the splats are meant for.
 
 
 class Edits(Record):

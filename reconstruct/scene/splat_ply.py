@@ -1,6 +1,8 @@
 """Read and write PLY files: any table of vertices, and splats in the layout of 3D Gaussian splatting."""
 
 import math
+from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import IO
 
@@ -11,6 +13,8 @@ from cuda_kernels.gaussians import SH_REST_COUNTS, Gaussians
 from reconstruct.core.errors import InputError
 
 MAX_HEADER_LINES = 1000
+# Some trainers and viewers mark splats with this line if they are meant for Mip-Splatting's pixel filter.
+MIP_COMMENT = "comment SplatRenderMode: mip"
 BYTE_ORDERS = {"binary_little_endian": "<", "binary_big_endian": ">", "ascii": "="}
 # NumPy understands PLY's other type names, such as float32, as they are.
 NUMPY_TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"}
@@ -40,14 +44,20 @@ def write_ply(path: Path, gaussians: Gaussians) -> None:
     if has_marks:
         columns.append(splats.is_inferred()[:, None].float())
     fields = [(name, "<f4") for name in _list_property_names(splats.sh_rest.shape[1], has_marks)]
-    write_vertices(path, torch.cat(columns, dim=1).numpy().astype("<f4").ravel().view(fields))
+    write_vertices(path, torch.cat(columns, dim=1).numpy().astype("<f4").ravel().view(fields), [MIP_COMMENT])
 
 
-def write_vertices(path: Path, vertices: np.ndarray) -> None:
+def write_vertices(path: Path, vertices: np.ndarray, comments: Sequence[str] = ()) -> None:
     """Write a structured array, whose fields are float32 or uint8, as a binary PLY file."""
     kinds = {"<f4": "float", "|u1": "uchar"}
     properties = [f"property {kinds[kind]} {name}" for name, kind, *_ in vertices.dtype.descr]
-    header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(vertices)}", *properties]
+    header = [
+        "ply",
+        "format binary_little_endian 1.0",
+        *comments,
+        f"element vertex {len(vertices)}",
+        *properties,
+    ]
     path.write_bytes("\n".join([*header, "end_header", ""]).encode() + vertices.tobytes())
 
 
@@ -95,6 +105,13 @@ def read_vertices(path: Path, advice: str, max_count: float = math.inf) -> np.nd
     if len(vertices) < count:
         raise InputError(f"{path} is cut short: it has {len(vertices):,} of {count:,} splats. {advice}")
     return vertices
+
+
+def declares_pixel_filter(path: Path) -> bool:
+    """Return whether the header of a readable PLY file has `MIP_COMMENT`."""
+    with path.open("rb") as file:
+        header = takewhile(lambda line: line != b"end_header", map(bytes.strip, file))
+        return MIP_COMMENT.encode() in header
 
 
 def _read_header(file: IO[bytes]) -> tuple[str, int, np.dtype]:

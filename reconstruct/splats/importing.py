@@ -20,9 +20,10 @@ from reconstruct.core.transforms import look_at, make_pose, rotation_about_z, tr
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.pyramid import Thumbnail, measure_mutual_agreement
 from reconstruct.scans.validation import sample_indices
-from reconstruct.scans.views import make_view_thumbnail
+from reconstruct.scans.views import get_view_color, make_view_thumbnail
+from reconstruct.scene.dilation import IMPORTED_SIDE_PX, bake_dilation, reduce_focal_length
 from reconstruct.scene.splat_operations import get_similarity_scale, get_splat_colors, transform_splats
-from reconstruct.scene.splat_ply import read_vertices
+from reconstruct.scene.splat_ply import declares_pixel_filter, read_vertices
 from reconstruct.splats.photos import render_thumbnail
 from reconstruct.tracking import feature_matching
 from reconstruct.tracking.icp_odometry import (
@@ -37,6 +38,7 @@ MAX_IMPORTED_SPLATS = 20_000_000
 SHAPE_PROPERTIES = ("opacity", "scale_0", "scale_1", "rot_0", "rot_1", "rot_2", "rot_3")
 FLAT_LOG_SCALE_GAP = 5.0  # A 2D Gaussian gets a third log scale this far below its smaller one.
 MAX_LOG_SCALE = 30.0
+DILATION_VIEWS = 12
 
 ALIGNMENT_VIEWS, ALIGNMENT_SIDE_PIXELS, CLOUD_POINTS = 8, 320, 4000
 ROUND_LEVELS = ((2, 2), (2, 1), (1, 1, 0), (0,))  # The pyramid levels fitted after each render.
@@ -138,7 +140,21 @@ def align_splats(
             f"The splats in {path} do not fit the scan: at best {score:.0%} of the points agree. "
             "Give splats of the same place, unmirrored, or leave --splats out to train here."
         )
-    return transform_splats(splats, scene_from_unit @ unit_from_file).to(device)
+    aligned = transform_splats(splats, scene_from_unit @ unit_from_file).to(device)
+    return aligned if declares_pixel_filter(path) else _bake_dilation_of(aligned, views)
+
+
+def _bake_dilation_of(splats: Gaussians, views: Sequence[DepthView]) -> Gaussians:
+    """Bake in the dilation that the splats had if they were trained on the photos of `views`."""
+    colored = [view for view in views if view.color is not None]
+    chosen = [colored[index] for index in sample_indices(len(colored), DILATION_VIEWS)]
+    focals = [
+        reduce_focal_length(intrinsics[0, 0], max(color.shape), IMPORTED_SIDE_PX)
+        for color, intrinsics in map(get_view_color, chosen)
+    ]
+    return bake_dilation(
+        splats, np.array([view.world_from_camera[:3, 3] for view in chosen]), np.array(focals)
+    )
 
 
 class _ImageAligner:

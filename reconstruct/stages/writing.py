@@ -49,7 +49,7 @@ def write_scene(
         held_out_cameras=_write_photos(folder, fusion.frames.references),
         quality=result.quality.model_copy(update={"splat_count": len(splats)}),
         built_from=fusion.built_from.model_copy(
-            update={"segmenter": segmentation.source, "marks_inferred": True}
+            update={"segmenter": segmentation.source, "marks_inferred": True, "splat_filter": "mip"}
         ),
     )
     return manifest.with_warnings(*warnings, *result.warnings)

@@ -16,6 +16,7 @@ from cuda_kernels.meshes import Mesh, MeshRenderer
 from cuda_kernels.shadows import Lighting, ShadowCaster, Shadows
 from cuda_kernels.views import Views
 from reconstruct.core.transforms import make_pose, rotation_about_z
+from reconstruct.scene.dilation import read_splats_for_rendering
 from reconstruct.scene.entities import BACKGROUND_INDEX, Entity, EntityTable
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_triangles
@@ -187,23 +188,24 @@ def _make_blank_surfaces(splats: Gaussians) -> torch.Tensor:
 def load_scene_splats(folder: Path, manifest: Manifest, device: torch.device) -> SplatBodies:
     """Load the splats of the background, the objects and their parts. Fixtures join the background."""
     entities = EntityTable(folder, manifest)
-    scanned = read_ply(folder / entities[BACKGROUND_INDEX].splats)
+    scanned = read_splats_for_rendering(entities, entities[BACKGROUND_INDEX])
     background = SplatBodies.from_parts(
         [_complete_background(scanned, entities)], manifest.background.color, device
     )
     background = replace(background, illumination=get_illumination(manifest, scanned))
     if manifest.light is not None:
         background = replace(background, lighting=make_lighting(manifest.light), casters=[[]])
-    return add_stored_splats(background, folder, entities.of_kind("object", "part"))
+    return add_stored_splats(background, entities, entities.of_kind("object", "part"))
 
 
-def add_stored_splats(bodies: SplatBodies, folder: Path, entities: list[Entity]) -> SplatBodies:
+def add_stored_splats(bodies: SplatBodies, entities: EntityTable, added: list[Entity]) -> SplatBodies:
     """Return `bodies` with these objects, parts or fixtures added."""
-    return bodies.add_entities({entity.index: _load_look(bodies, folder, entity) for entity in entities})
+    return bodies.add_entities({entity.index: _load_look(bodies, entities, entity) for entity in added})
 
 
-def _load_look(bodies: SplatBodies, folder: Path, entity: Entity) -> BodyLook:
-    splats, mesh = read_ply(folder / entity.splats), _read_rigid_mesh(folder, entity)
+def _load_look(bodies: SplatBodies, entities: EntityTable, entity: Entity) -> BodyLook:
+    folder = entities.folder
+    splats, mesh = read_splats_for_rendering(entities, entity), _read_rigid_mesh(folder, entity)
     points = splats.means.numpy() if mesh is None else mesh.vertices
     look = BodyLook(splats, casters=fit_shadow_casters(points) if bodies.lighting else [])
     if entity.kind == "fixture":  # It must look as it does when it is part of the background's splats.
@@ -227,7 +229,10 @@ def _complete_background(splats: Gaussians, entities: EntityTable) -> Gaussians:
         casters = [[], *(_load_casters(folder, fixture) for fixture in fixtures)]
         poses = entities.poses()[entities.indices("background", "fixture")]
         splats = StaticShadows(light, casters, poses).cast_on(splats, np.zeros(len(splats), np.int32))
-    placed = [transform_splats(read_ply(folder / entity.splats), entity.stored_pose) for entity in fixtures]
+    placed = [
+        transform_splats(read_splats_for_rendering(entities, entity), entity.stored_pose)
+        for entity in fixtures
+    ]
     return concatenate([splats, *placed])
 
 

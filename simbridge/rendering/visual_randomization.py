@@ -143,7 +143,7 @@ def make_randomizable_splats(
     if manifest.fixtures:  # `scene` has them merged into its background.
         without_fixtures = manifest.model_copy(update={"fixtures": []})
         scene = load_scene_splats(folder, without_fixtures, scene.gaussians.device)
-    splats = add_stored_splats(scene.add_entities(links), folder, entities.of_kind("fixture"))
+    splats = add_stored_splats(scene.add_entities(links), entities, entities.of_kind("fixture"))
     distractors = map(_make_distractor_look, DISTRACTOR_SHAPES)
     return splats.add_entities(dict(zip(entities.indices("distractor"), distractors, strict=True)))
 

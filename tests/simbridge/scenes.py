@@ -116,6 +116,7 @@ def write_scene(folder, things, table=(1.0, 1.0), fixtures=(), outline=None):
             device="cpu",
             hold_out=False,
             voxel_size_m=0.004,
+            splat_filter="mip",
         ),
     )
     write_manifest(folder, manifest)
