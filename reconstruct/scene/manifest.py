@@ -107,6 +107,8 @@ class SceneObject(Record):
     friction: PhysicalValue[float]
     restitution: PhysicalValue[float]
     unseen: UnseenSurface | None = None  # It is None for an object that was not scanned.
+    # A digest of each second scan that replaced guessed sides of it.
+    second_scans: list[str] = Field(default=[], exclude_if=lambda digests: not digests)
     parts: list[Part] = []
     joints: dict[str, float] = {}  # The initial joint positions, by name.
     anchored: bool = False  # Whether the base of an articulated object is fixed in place.

@@ -14,7 +14,7 @@ from scipy.spatial.transform import Rotation
 from cuda_kernels.gaussians import SH_DC, Gaussians
 from reconstruct.scene.splat_operations import get_splat_colors
 from reconstruct.splats.object_surface import ObjectSurface, normalize_rows
-from reconstruct.splats.observation import FOOT_VOXELS, measure_shaded_distances, resembles_backdrop
+from reconstruct.splats.observation import FOOT_VOXELS, resembles_backdrop
 
 MAX_GAP_VOXELS = 4.0  # How far from the surface a splat's center may lie.
 MAX_OVERHANG_VOXELS, RIM_SIGMAS = 1.0, 2.0  # How much farther its rim may.
@@ -24,7 +24,9 @@ MAX_THICKNESS_RATIO = 0.5
 SHRINK_ROUNDS, SHRINK_FACTOR = 8, 0.75
 
 MAX_SEEN_GAP_VOXELS, RIM_STEPS = 2.5, 1
-BLEND_RANGE, BLEND_SPREAD = (0.4, 2.5), 0.25
+# A blend is 0 at the object's color and 1 at the backdrop's. The spread is its angle off that line.
+MIN_BLEND, MAX_BLEND, BLEND_SPREAD = 0.4, 2.5, 0.3
+FADE_LOGITS = 2.5
 MAX_VIEW_DEPENDENCE = 0.06  # The RMS change in color over all directions.
 # How far in RGB a guess may stray, and a trained splat at the foot or on its way to the backdrop's color.
 MAX_TRAINED_MISMATCH, MAX_GUESSED_MISMATCH = 0.12, 0.05
@@ -38,6 +40,7 @@ class Appearance:
     colors: np.ndarray  # (N, 3)
     seen: np.ndarray  # (N,) bool: the color was seen, and not guessed.
     backdrops: np.ndarray  # As in `Observation`.
+    oversized: np.ndarray  # (N,) bool: the shape sticks out past the photos' silhouettes near the sample.
 
     @cached_property
     def _inner_rows(self) -> np.ndarray:
@@ -49,10 +52,11 @@ class Appearance:
         A translucent splat does that with a color beyond the backdrop's, as seen from the object's.
         """
         own, backdrops = self.colors[rows], self.backdrops[rows]
-        distances = measure_shaded_distances((colors - own)[:, None], backdrops - own[:, None], BLEND_RANGE)
-        is_blend = np.fmin.reduce(distances, axis=1, initial=np.inf) < BLEND_SPREAD * np.linalg.norm(
-            colors - own, axis=1
-        )
+        changes, contrasts = (colors - own)[:, None], backdrops - own[:, None]
+        blends = np.sum(changes * contrasts, axis=2) / (np.square(contrasts).sum(axis=2) + 1e-6)
+        misses = np.linalg.norm(changes - blends[..., None] * contrasts, axis=2)
+        is_blend = (blends > np.where(self.oversized[rows, None], 0, MIN_BLEND)) & (blends < MAX_BLEND)
+        is_blend = (is_blend & (misses < BLEND_SPREAD * np.linalg.norm(changes, axis=2))).any(axis=1)
         return is_blend | resembles_backdrop(colors, own, backdrops)
 
     def is_on_seen_side(self, points: np.ndarray) -> np.ndarray:
@@ -73,17 +77,23 @@ def confine_splats(splats: Gaussians, appearance: Appearance) -> Gaussians:
     rows = appearance.surface.locate(splats.means.numpy()).rows
     colors, is_guess = get_splat_colors(splats), splats.is_inferred().numpy()
     errors = colors - appearance.colors[rows]
-    is_foreign = appearance.is_foreign(colors, rows)
-    is_foreign |= is_at_foot(splats.means.numpy(), appearance.surface)
-    is_foreign[is_foreign] = ~appearance.is_on_seen_side(splats.means.numpy()[is_foreign])
-    limits = np.select([is_guess, is_foreign], [MAX_GUESSED_MISMATCH, MAX_TRAINED_MISMATCH], np.inf)
+    is_foreign, is_low = (
+        appearance.is_foreign(colors, rows),
+        is_at_foot(splats.means.numpy(), appearance.surface),
+    )
+    is_limited = is_foreign | is_low
+    is_limited[is_limited] = ~appearance.is_on_seen_side(splats.means.numpy()[is_limited])
+    limits = np.select([is_guess, is_limited], [MAX_GUESSED_MISMATCH, MAX_TRAINED_MISMATCH], np.inf)
     excess = (1 - limits / (np.linalg.norm(errors, axis=1) + 1e-9)).clip(0)
     # Photos from one side say nothing of the harmonics' values on the other.
     variations = splats.sh_rest.square().sum(dim=1).amax(dim=1).sqrt().numpy() / np.sqrt(4 * np.pi)
     factors = np.minimum(np.minimum(limits / 4, MAX_VIEW_DEPENDENCE) / (variations + 1e-9), 1)
     tensor = splats.means.new_tensor
     sh_dc = splats.sh_dc - tensor(excess[:, None] * errors / SH_DC)
-    return replace(splats, sh_dc=sh_dc, sh_rest=splats.sh_rest * tensor(factors)[:, None, None])
+    # A splat that training pulls toward the backdrop's color stands in front of the backdrop, and fades.
+    logits = splats.opacity_logits - tensor(FADE_LOGITS * (is_foreign & (excess > 0)))
+    sh_rest = splats.sh_rest * tensor(factors)[:, None, None]
+    return replace(splats, opacity_logits=logits, sh_dc=sh_dc, sh_rest=sh_rest)
 
 
 def is_at_foot(points: np.ndarray, surface: ObjectSurface) -> np.ndarray:

@@ -20,14 +20,14 @@ MIN_SEEN_COSINE = 0.2
 MAX_SPLAT_GAP_VOXELS = 3.0  # Splats that are farther from a sample, along its normal, show something else.
 MAX_OCCLUSION_VOXELS = 1.0
 OUTLINE_VOXELS = 1.2  # This near an object's outline, a pixel is a blend with what lies behind.
-BLEEDING_VOXELS = 4.0  # The shape may be too large by this much, and then shows what lies behind.
+BLEEDING_VOXELS = 5.0  # The shape may be too large by this much, and then shows what lies behind.
 # A color is the backdrop's if it is this near it in RGB, apart from a shadow, and this far from the object's.
 MAX_BACKDROP_DISTANCE, MIN_OBJECT_DISTANCE = 0.14, 0.07
 BACKDROP_SHADE_RANGE = (0.7, 1.1)
 BACKDROP_VIEWS = 4
 # The foot of a wall shows the contact shadow and the support's reflection.
 FOOT_VOXELS, MIN_TOP_COSINE = 1.5, 0.8
-INSET_STEPS_VOXELS = np.array([0.0, 0.6, 1.2, 1.8, 2.5])
+INSET_STEPS_VOXELS = np.array([0.0, 0.6, 1.2, 1.8, 2.5, 3.2, 4.0])
 MAX_CONTRADICTING_SHARE = 0.2  # Poses have errors, so some views may show a true point beyond the outline.
 COVERING_SPLATS = 16
 
@@ -35,7 +35,7 @@ COVERING_SPLATS = 16
 class Observation(NamedTuple):
     colors: np.ndarray  # (N, 3), valid where `seen`
     seen: np.ndarray  # (N,) bool: a photo shows the sample's own color.
-    insets: np.ndarray  # (N,): how far the sample must move inward to lie within the photos' silhouettes.
+    insets: np.ndarray  # (N,): how far the sample must move inward to lie within the silhouettes, or inf.
     backdrops: np.ndarray  # (N, K, 3): colors that photos show beside the outline there, or NaN.
 
 
@@ -194,6 +194,8 @@ class _Tally:
         is_beyond = self._beyond_outline > MAX_CONTRADICTING_SHARE * self._near_outline
         steps = np.logical_and.accumulate(is_beyond[:-1]).sum(axis=0)
         insets = surface.smooth(surface.voxel * INSET_STEPS_VOXELS[steps, None])[:, 0]
+        # Moving up does not bring an underside that is too wide into the silhouettes.
+        insets[(steps > 0) & (surface.normals[:, 2] < -MIN_TOP_COSINE) & (heights < surface.voxel)] = np.inf
         colors = self._colors / np.maximum(self._weights, 1e-12)[:, None]
         seen = (self._weights > 0) & ~at_foot & (steps < 3)
         return Observation(colors, seen, insets, self._backdrops.reshape(len(surface), -1, 3))

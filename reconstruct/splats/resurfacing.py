@@ -27,11 +27,10 @@ MIN_SEEN_SHARE, MIN_SEEN_NEIGHBORS = 0.01, 3
 MIN_VISIBILITY, MIN_CLEAR_VISIBILITY = 0.1, 0.6  # In whole views of a splat.
 MAX_CLOSE_GAP_VOXELS = 1.5
 SHADE_RANGE = (0.8, 1.15)
-# A disc that must move farther inward than this would come out on the other side, and is left out.
-MAX_INSET_CLEARANCES, MAX_EDGE_INSET_VOXELS = 1.3, 0.9
+RIM_STEPS = 2
 
 GUESS_DEPTH_VOXELS, LINING_DEPTH_VOXELS = 0.3, 0.75
-SIGMA_PER_SPACING, DISC_OPACITY = 0.7, 0.99
+SIGMA_PER_SPACING, DISC_OPACITY = 0.7, 0.95
 MERGED_SPACINGS = 2  # Where the surface is flat and plain, one disc covers this many samples each way.
 MIN_FLAT_COSINE, MAX_PLAIN_DEVIATION = 0.97, 0.015
 
@@ -59,7 +58,8 @@ def resurface_object(
     if seen.mean() < MIN_SEEN_SHARE:  # The object is too thin or too far away to have pixels of its own.
         colors, opacities, _ = measure_coverage(splats, surface)
         seen = opacities >= min(MIN_SEEN_OPACITY, opacities.max())
-    appearance = Appearance(surface, complete_texture(surface, colors, seen), seen, backdrops)
+    oversized = surface.dilate(insets > GUESS_DEPTH_VOXELS * surface.voxel, RIM_STEPS)
+    appearance = Appearance(surface, complete_texture(surface, colors, seen), seen, backdrops, oversized)
     is_own = find_own_splats(splats, appearance, visibilities) & ~splats.is_inferred().numpy()
     kept = confine_splats(select_splats(splats, is_own), appearance)
 
@@ -68,9 +68,8 @@ def resurface_object(
     depths = np.maximum(np.minimum(beneath, surface.clearances), insets)
     gaps = seen & (coverage.opacities < MIN_OPAQUE)
     lining = _make_discs(surface, gaps, seen, appearance.colors, depths)
-    return concatenate(
-        [kept, lining, _make_guessed_discs(surface, ~seen, appearance.colors, depths)]
-    ), appearance
+    guess = _make_guessed_discs(surface, ~seen, appearance.colors, depths)
+    return concatenate([kept, lining, guess]), appearance
 
 
 def find_own_splats(
@@ -87,20 +86,17 @@ def find_own_splats(
     is_distinct = (agrees | ~appearance.is_foreign(colors, rows)) & (gaps < 1.5 * MAX_GAP_VOXELS)
     is_distinct &= is_close | (measure_backdrop_distances(colors, backdrops) > MAX_BACKDROP_DISTANCE / 2)
     is_distinct &= ~is_low | (agrees & (means[:, 2] > surface.points[:, 2].min() + surface.voxel / 2))
-    return (is_plausible & (visibilities > MIN_VISIBILITY)) | (
-        is_distinct & (visibilities > MIN_CLEAR_VISIBILITY)
-    )
+    is_distinct &= visibilities > MIN_CLEAR_VISIBILITY
+    return is_distinct | (is_plausible & (visibilities > MIN_VISIBILITY))
 
 
-def find_hidden_guesses(splats: Gaussians, appearance: Appearance, observation: Observation) -> np.ndarray:
+def find_hidden_guesses(splats: Gaussians, appearance: Appearance) -> np.ndarray:
     """Return a mask of the guessed discs that no photo constrains, which training would only disturb.
 
     The others adjoin the seen surface or stick out past a silhouette, so training may move or fade them.
     """
     surface = appearance.surface
-    is_constrained = surface.dilate(
-        appearance.seen | (observation.insets > GUESS_DEPTH_VOXELS * surface.voxel), 2
-    )
+    is_constrained = surface.dilate(appearance.seen, RIM_STEPS) | appearance.oversized
     return splats.is_inferred().numpy() & ~is_constrained[surface.locate(splats.means.numpy()).rows]
 
 
@@ -136,9 +132,12 @@ def _make_discs(
 ) -> Gaussians:
     """Return opaque discs at `depths` under the samples in `mask`. Flat cells within `may_merge` get one."""
     depths = np.maximum(depths, GUESS_DEPTH_VOXELS * surface.voxel)
-    mask = mask & (
-        depths < np.maximum(MAX_INSET_CLEARANCES * surface.clearances, MAX_EDGE_INSET_VOXELS * surface.voxel)
-    )
+    mask = mask & np.isfinite(depths)
+    depths = np.where(mask, depths, 0)
+    deep = np.flatnonzero(depths > surface.clearances)
+    below = surface.points[deep] - depths[deep, None] * surface.normals[deep]
+    emerged = deep[surface.locate(below).heights > -GUESS_DEPTH_VOXELS * surface.voxel]
+    depths[emerged] = surface.clearances[emerged]  # These would come out on the other side of a thin wall.
     centers, normals = surface.points - depths[:, None] * surface.normals, surface.normals
     cells, means = group_by_cell(surface.points, normals, MERGED_SPACINGS * surface.spacing)
     # A large disc near an edge would stick out past it.
@@ -146,7 +145,6 @@ def _make_discs(
     is_merged = (means @ ~(is_flat & may_merge) == 0) & (means @ mask > 0)
     single, means = mask & ~is_merged[cells], means[np.flatnonzero(is_merged)]
     points, directions, tints = (np.vstack([x[single], means @ x]) for x in (centers, normals, colors))
-    sigmas = (
-        SIGMA_PER_SPACING * surface.spacing * np.repeat([1, MERGED_SPACINGS], [single.sum(), is_merged.sum()])
-    )
+    spacings = surface.spacing * np.repeat([1, MERGED_SPACINGS], [single.sum(), is_merged.sum()])
+    sigmas = SIGMA_PER_SPACING * spacings
     return make_disc_splats(points, normalize_rows(directions), tints, sigmas, DISC_OPACITY)

@@ -123,7 +123,7 @@ def _resurface_objects(
         )
         parts.append(part)
         appearances.append(appearance)
-        frozen.append(find_hidden_guesses(part, appearance, observation))
+        frozen.append(find_hidden_guesses(part, appearance))
     owners = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
     inpainted = np.pad(separated.inpainted[is_background], (0, len(owners) - len(parts[0])))
     joined = concatenate(parts).to(separated.splats.device)

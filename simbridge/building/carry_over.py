@@ -25,6 +25,7 @@ from simbridge.calibration.robot_extraction import extract_scanned_robot
 from simbridge.editing.draft import Draft
 from simbridge.editing.extraction.extract import extract_object
 from simbridge.editing.fill import change_fill
+from simbridge.editing.object_scans import repeat_object_scans
 from simbridge.editing.reshaping import merge_objects, split_object
 from simbridge.editing.schema import Extract, Merge, Split
 from simbridge.editing.values import copy_object_files, rename_object
@@ -128,6 +129,10 @@ def carry_objects(draft: Draft, former: AlignedScene) -> Iterator[str]:
         if entry.name in placed and not (former.same_shapes and entry in matches.values()):
             yield f"the place that {entry.name} was given, since it now stands as it was scanned"
         by_user = entry.name in fixed and not old.find_warnings(UNSTABLE_OBJECT, entry.name)
+        if entry.second_scans and not (
+            entry in matches.values() and _repeat_second_scans(draft, former, entry)
+        ):
+            yield f"the second scan of {entry.name}, since it does not match an object of this build"
         if entry in matches.values():
             is_fixed = entry.name in fixed if former.same_shapes else by_user
             _copy_values(draft, entry, former.same_shapes, is_fixed, reshaped)
@@ -242,6 +247,14 @@ def _repeat_extraction(draft: Draft, text: str, edits: Edits) -> bool:
     except InputError:
         return False
     return True
+
+
+def _repeat_second_scans(draft: Draft, former: AlignedScene, old: SceneObject) -> bool:
+    new_from_old = np.eye(4)  # The old object may have been moved, but its own frame is the same.
+    if not former.same_shapes:
+        pose = np.array(draft.entries[old.name].scene_from_object)
+        new_from_old = invert(pose) @ former.to_new_frame(old.scene_from_object)
+    return repeat_object_scans(draft, old.name, Draft(former.folder, former.manifest), old, new_from_old)
 
 
 def _match_objects(draft: Draft, former: AlignedScene, scanned: list[SceneObject]) -> dict[str, SceneObject]:

@@ -20,6 +20,7 @@ from simbridge.editing.cameras import change_cameras
 from simbridge.editing.draft import MAX_PLACED_OVERLAP_M, Draft, revise_scene
 from simbridge.editing.extraction.extract import extract_object
 from simbridge.editing.fill import change_fill
+from simbridge.editing.object_scans import apply_object_scan
 from simbridge.editing.reshaping import merge_objects, split_object
 from simbridge.editing.robot import change_robot
 from simbridge.editing.schema import Corrections, Extract, Merge, Reshaping, Split
@@ -114,6 +115,8 @@ def apply_corrections(draft: Draft, corrections: Corrections, file: Path) -> Non
             check_density(draft.folder, draft.require_entry(addition.name))
         draft.record_edits(added=sorted({*draft.manifest.edits.added, addition.name}))
     for name, change in changes:
+        if change.scan is not None:
+            apply_object_scan(draft, name, change, file)
         apply_values(draft, draft.require_entry(name), change)
     supports = {support.name: support for support in draft.manifest.supports}
     for name, surface in corrections.supports.items():

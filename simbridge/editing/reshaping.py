@@ -58,7 +58,7 @@ def merge_objects(draft: Draft, merge: Merge) -> None:
     entry = write_new_object(draft, merge.name, replace(body, unseen=unseen), concatenate(splats))
     source: Source = "measured" if all(part.mass.source == "measured" for part in entries) else "assumed"
     entry = entry.model_copy(update={"mass": entry.mass.model_copy(update={"source": source})})
-    draft.put(copy_contact_values(entry, entries[0]), fixed=fixed)
+    draft.put(copy_second_scans(copy_contact_values(entry, entries[0]), entries), fixed=fixed)
 
 
 def split_object(draft: Draft, split: Split) -> None:
@@ -87,7 +87,7 @@ def split_object(draft: Draft, split: Split) -> None:
         body = make_rigid_body(mesh, pieces.hulls, entry.scene_from_object @ floor, estimate)
         body = replace(body, coarse=pieces.coarse, unseen=entry.unseen)
         half = write_new_object(draft, name, body, transform_splats(part, invert(floor)))
-        draft.put(copy_contact_values(half, entry), fixed=fixed)
+        draft.put(copy_second_scans(copy_contact_values(half, entry), [entry]), fixed=fixed)
 
 
 def write_new_object(draft: Draft, name: str, body: RigidBody, splats: Gaussians) -> SceneObject:
@@ -109,6 +109,13 @@ def _require_rigid(draft: Draft, name: str, verb: str) -> SceneObject:
     if (entry := draft.require_entry(name)).kind != "rigid":
         raise InputError(f"{name} has joints, so it cannot be {verb}. Change its URDF, and add it again.")
     return entry
+
+
+def copy_second_scans(entry: SceneObject, sources: list[SceneObject]) -> SceneObject:
+    """Record that an object holds what second scans saw of `sources`, so that a rebuild keeps it."""
+    return entry.model_copy(
+        update={"second_scans": [scan for source in sources for scan in source.second_scans]}
+    )
 
 
 def copy_contact_values(entry: SceneObject, source: SceneObject) -> SceneObject:

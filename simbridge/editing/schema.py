@@ -61,6 +61,17 @@ class ObjectValues(ContactValues, PoseChange):
 class ObjectChange(ObjectValues):
     name: Name | None = None
     drop: bool = False
+    scan: str | None = None
+    scan_object: str | None = None
+    scan_up: Point | None = None
+
+    @model_validator(mode="after")
+    def _has_a_scan_to_describe(self) -> Self:
+        if self.scan is None and (self.scan_object is not None or self.scan_up is not None):
+            raise ValueError("scan_object and scan_up go with a scan")
+        if self.scan_up is not None and not any(self.scan_up):
+            raise ValueError("scan_up is a direction")
+        return self
 
 
 class OrderedStep(ConfigModel):

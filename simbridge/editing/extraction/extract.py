@@ -42,7 +42,7 @@ from simbridge.editing.extraction.rescan import (
     render_views,
     rescan_around,
 )
-from simbridge.editing.reshaping import copy_contact_values, write_new_object
+from simbridge.editing.reshaping import copy_contact_values, copy_second_scans, write_new_object
 from simbridge.editing.schema import Extract
 from simbridge.editing.values import rename_and_record
 from simbridge.reports.viewpoints import list_numbered_cameras, list_picture_cameras
@@ -291,7 +291,7 @@ def _save_solids(draft: Draft, solids: dict[str, Solid], sources: list[SceneObje
         if len(sources) == 1 and sources[0].mass.source != "assumed":
             mass = sources[0].mass.value * volume / sum(volumes)
             entry = with_mass(entry, PhysicalValue[float](value=mass))
-        draft.put(entry, fixed=name in fixed)
+        draft.put(copy_second_scans(entry, sources), fixed=name in fixed)
 
 
 def list_neighbors(
