@@ -6,8 +6,8 @@ installed, on the scenes that it built.
 
 import argparse
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from reconstruct.core.errors import InputError
 from simbridge.envs.env import SceneEnv, make_env
 from simbridge.rendering.snapshots import Snapshot
 
+TASKS = ("lift", "reach")
 CAMERAS = ("fixed", "wrist")
 SIZES = ((224, 224), (640, 480))
 VIEWS_PER_EPISODE = 8
@@ -38,7 +39,8 @@ def time_scenes(scenes: Iterable[Path]) -> Rows:
     yield ["Scene", "Task", *(f"`{camera}`, {width}x{height}" for camera, (width, height) in cases)]
     table = []
     for scene in scenes:
-        task, seconds = _time_scene(scene, cases)
+        with record_episode(scene) as (task, env, snapshots):
+            seconds = [_time_views(env, camera, size, snapshots) for camera, size in cases]
         table.append(seconds)
         yield [scene.name, task, *map(_format_time, seconds)]
     yield ["Mean", "", *map(_format_time, np.mean(table, axis=0))]
@@ -48,19 +50,20 @@ def _format_time(seconds: float) -> str:
     return f"{1000 * seconds:.1f} ms"
 
 
-def _time_scene(scene: Path, cases: list[tuple[str, tuple[int, int]]]) -> tuple[str, list[float]]:
-    with suppress(InputError):  # The scene may have nothing that the expert can lift.
-        return "lift", _time_task(scene, "lift", cases)
-    return "reach", _time_task(scene, "reach", cases)
-
-
-def _time_task(scene: Path, task: str, cases: list[tuple[str, tuple[int, int]]]) -> list[float]:
-    with make_env(scene, task, observations=["state"], instruction=task) as env:
-        snapshots = _run_expert(env)
-        return [
-            _time_views(env, camera, [replace(s, image_size=size) for s in snapshots])
-            for camera, size in cases
-        ]
+@contextmanager
+def record_episode(scene: Path) -> Iterator[tuple[str, SceneEnv, list[Snapshot]]]:
+    """Yield the task, the environment and snapshots of a lift, or of a reach if the expert cannot lift."""
+    for task in TASKS:
+        with ExitStack() as stack:
+            try:
+                env = stack.enter_context(make_env(scene, task, observations=["state"], instruction=task))
+                snapshots = _run_expert(env)
+            except InputError:
+                if task == TASKS[-1]:
+                    raise
+                continue
+            yield task, env, snapshots
+            return
 
 
 def _run_expert(env: SceneEnv) -> list[Snapshot]:
@@ -74,7 +77,8 @@ def _run_expert(env: SceneEnv) -> list[Snapshot]:
     return [snapshots[round(step)] for step in np.linspace(0, len(snapshots) - 1, VIEWS_PER_EPISODE)]
 
 
-def _time_views(env: SceneEnv, camera: str, snapshots: list[Snapshot]) -> float:
+def _time_views(env: SceneEnv, camera: str, size: tuple[int, int], snapshots: list[Snapshot]) -> float:
+    snapshots = [replace(snapshot, image_size=size) for snapshot in snapshots]
     seconds = np.empty((ROUNDS, len(snapshots)))
     for repeat, index in np.ndindex(*seconds.shape):
         started = time.process_time()
