@@ -30,7 +30,7 @@ GRADE_LEVELS = READY, USABLE, POOR = ("ready", "usable", "poor")
 
 # Each pair is the worst value that is still ready, and still usable. They are not fitted to robot data.
 PSNR_LIMITS_DB = (25.0, 20.0)
-PERCEPTUAL_DISTANCE_LIMITS = (0.2, 0.45)
+PERCEPTUAL_DISTANCE_LIMITS = (0.2, 0.5)
 INFERRED_SHARE_LIMITS = (0.15, 0.5)
 DEPTH_ERROR_LIMITS_M = (0.004, 0.01)
 UNSEEN_SHARE_LIMITS = (0.15, 0.4)
@@ -114,7 +114,7 @@ def _check_fidelity(manifest: Manifest) -> Iterator[GradeCheck]:
             finding = f"Held-out views have a perceptual distance of {distance:.2f} in the workspace."
             yield _rate_value("features", distance, PERCEPTUAL_DISTANCE_LIMITS, finding, fix)
         fix = "Scan from nearer. If the poses came with the scan, try --poses track."
-        finding = f"Their median depth error there is {1000 * error:.1f} mm."
+        finding = f"Held-out views have a median depth error of {1000 * error:.1f} mm in the workspace."
         yield _rate_value("depth", error, DEPTH_ERROR_LIMITS_M, finding, fix)
 
 
