@@ -74,6 +74,12 @@ def set_backdrop(
             "Use `simbridge calibrate camera --backdrop` to find the photo's pose.",
             camera.name,
         )
+    elif not ghosts.is_complete:
+        logger.warning(
+            "Part of the robot or of an object may remain in the backdrop of %s. Look at it in the report. "
+            "Give the arm's posture as `backdrop_joints`, or take the photo without them.",
+            camera.name,
+        )
     is_erased = cv2.resize(ghosts.mask.astype(np.float32), rgba.shape[1::-1]) > 0.5
     rgba = np.where((is_erased | (rgba[..., 3] < 255))[..., None], 0, rgba).astype(np.uint8)
     name = FILE_PATTERN.format(sha256(rgba.tobytes() + repr(rgba.shape).encode()).hexdigest()[:12])

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import compress, product
 from typing import NamedTuple
 
 import cv2
@@ -35,13 +36,19 @@ MIN_BLOB_SIDE_PX = 5
 MAX_CHANGED_SHARE = 0.4  # If more of the work area differs, the photo was not taken from this pose.
 MAX_SHOWN_ERROR_RATIO = 0.85  # A body is in the photo if drawing it cuts the error on its pixels this much.
 MIN_SHADOW_LEVELS = 4
+MIN_OUTLINE_CONTRAST = 1.5  # The photo's gradient on a silhouette's outline, relative to that around it.
+MIN_SHADOW_GAIN, MAX_SHADOW_TINT_LEVELS = 0.45, 12.0
 GRABCUT_ROUNDS = 3
+MAX_GROWN_SHARE = 0.25  # A larger share of the image is a wall that resembles the robot.
 MARGIN_PX = 11
+OUTLINE_SHIFTS_PX = (-2, 0, 2)
+BASE_LINK_COUNT = 2  # A robot's first links are in view whatever its posture.
 
 
 class Ghosts(NamedTuple):
     mask: np.ndarray  # The pixels to erase.
     is_aligned: bool  # Whether the photo resembles the scene from the camera's pose.
+    is_complete: bool  # False if the robot or an object may reach beyond what was found.
 
 
 def find_ghosts(scene: Scene, camera: Camera, photo: np.ndarray, joints: Sequence[float] | None) -> Ghosts:
@@ -63,32 +70,35 @@ def find_ghosts(scene: Scene, camera: Camera, photo: np.ndarray, joints: Sequenc
         poses[~np.isin(np.arange(len(poses)), [BACKGROUND_INDEX, *shown])] = HIDDEN_POSE
         return rig.render(plain, [replace(snapshot, scene_from_body=poses)]).to_numpy()[0]
 
-    links = entities.indices(*ROBOT_KINDS) if scene.manifest.require_robot().source != "assumed" else []
-    candidates = [*entities.indices("object", "part"), *links]
-    bare, whole = render([]), render(candidates)
-    in_work_area = _find_work_area(scene.without_fill(), plain) & is_opaque
-    color_fit = _fit_colors(bare.rgb, colors, in_work_area & (whole.ids == BACKGROUND_INDEX))
-    expected = _apply_color_fit(color_fit, bare.rgb)
-    changed = _find_changes(expected, colors) & in_work_area
-    is_aligned = changed.sum() <= MAX_CHANGED_SHARE * in_work_area.sum()
+    objects = entities.indices("object", "part")
+    bare, furnished = render([]), render(objects)
+    work_area = _find_work_area(scene.without_fill(), plain) & is_opaque
+    color_fit = _fit_colors(bare.rgb, colors, work_area & (furnished.ids == BACKGROUND_INDEX))
+    without, with_objects = (_apply_color_fit(color_fit, view.rgb) for view in (bare, furnished))
+    changed = _find_changes(without, colors) & work_area
+    is_aligned = bool(changed.sum() <= MAX_CHANGED_SHARE * work_area.sum())
 
-    shown = list(links) if joints is not None else []
-    if is_aligned:
-        errors = [
-            np.abs(image - colors).sum(axis=2) for image in (_apply_color_fit(color_fit, whole.rgb), expected)
-        ]
-        drawn, undrawn = (ndimage.sum_labels(error * is_opaque, whole.ids, candidates) for error in errors)
-        shown += np.array(candidates, int)[drawn < MAX_SHOWN_ERROR_RATIO * undrawn].tolist()
-    present = render(shown)
-    silhouettes = present.ids != BACKGROUND_INDEX
-    mask = silhouettes | (np.abs(present.rgb.astype(int) - bare.rgb).max(axis=2) >= MIN_SHADOW_LEVELS)
-    if is_aligned:
-        # Only what the scene does not explain may reach farther. That includes an arm in another posture.
-        seeds = changed & ~_dilate(mask, MARGIN_PX)
-        seeds |= np.isin(present.ids, links if joints is None else [])
-        unchanged = in_work_area & ~_dilate(changed | mask, MARGIN_PX)
-        mask |= changed | _grow_regions(colors, seeds & is_opaque, unchanged | ~is_opaque)
-    return Ghosts(_dilate(ndimage.binary_fill_holes(mask), MARGIN_PX), bool(is_aligned))
+    errors = (np.abs(image - colors).sum(axis=2) * work_area for image in (with_objects, without))
+    drawn, undrawn = (ndimage.sum_labels(error, furnished.ids, objects) for error in errors)
+    shown = list(compress(objects, is_aligned & (drawn < MAX_SHOWN_ERROR_RATIO * undrawn)))
+    links = entities.indices(*ROBOT_KINDS) if scene.manifest.require_robot().source != "assumed" else []
+    arm_ids = render(links).ids
+    is_arm_shown = joints is not None or _has_outline(colors, np.isin(arm_ids, links))
+    present = render(shown + links if is_arm_shown else shown)
+    is_shaded = np.abs(present.rgb.astype(int) - bare.rgb).max(axis=2) >= MIN_SHADOW_LEVELS
+    mask = (present.ids != BACKGROUND_INDEX) | is_shaded
+    if not is_aligned:
+        return Ghosts(_dilate(mask, MARGIN_PX), is_aligned, is_complete=False)
+    # What the scene does not explain, such as an arm in another posture, may reach beyond the work area.
+    unexplained = changed & ~_dilate(mask, MARGIN_PX) & ~_find_shadows(without, colors)
+    at_border = unexplained & _dilate(~work_area & is_opaque, MARGIN_PX)
+    seeds = ndimage.binary_propagation(at_border, mask=unexplained)
+    mask |= ndimage.binary_fill_holes(changed)
+    grown = _grow_regions(colors, seeds, (work_area & ~_dilate(mask, MARGIN_PX)) | ~is_opaque)
+    if (grown & ~work_area).mean() < MAX_GROWN_SHARE:
+        mask |= grown
+    is_arm_missed = not is_arm_shown and (np.isin(arm_ids, links[:BASE_LINK_COUNT]) & is_opaque).any()
+    return Ghosts(_dilate(mask, MARGIN_PX), is_aligned, is_complete=not (grown.any() or is_arm_missed))
 
 
 def _pose_arm(world: World, joints: Sequence[float] | None) -> None:
@@ -157,6 +167,25 @@ def _find_changes(expected: np.ndarray, photo: np.ndarray) -> np.ndarray:
     is_changed = excess.max(axis=2) > MIN_CHANGE_LEVELS
     blobs = ndimage.binary_opening(is_changed, np.ones((MIN_BLOB_SIDE_PX, MIN_BLOB_SIDE_PX)))
     return np.asarray(ndimage.binary_propagation(blobs, mask=is_changed))
+
+
+def _find_shadows(expected: np.ndarray, photo: np.ndarray) -> np.ndarray:
+    """Return a mask of the pixels that have the expected hue, and are darker but not black."""
+    gains = photo.sum(axis=2) / expected.sum(axis=2).clip(1)
+    tints = np.abs(photo - gains[..., None] * expected).max(axis=2)
+    return np.asarray((gains > MIN_SHADOW_GAIN) & (gains < 1) & (tints < MAX_SHADOW_TINT_LEVELS))
+
+
+def _has_outline(photo: np.ndarray, silhouette: np.ndarray) -> bool:
+    """Tell whether a photo has edges along the outline of a silhouette."""
+    edges = cv2.morphologyEx(photo, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8)).max(axis=2)
+    outline = silhouette & _dilate(~silhouette, 3)
+    around = _dilate(silhouette, 2 * MARGIN_PX + 1) & ~_dilate(silhouette, MARGIN_PX)
+    if not outline.any() or not around.any():
+        return False
+    shifted = (np.roll(edges, shift, axis=(0, 1)) for shift in product(OUTLINE_SHIFTS_PX, repeat=2))
+    on_outline = max(np.quantile(each[outline], 0.25) for each in shifted)
+    return bool(on_outline > MIN_OUTLINE_CONTRAST * max(np.median(edges[around]), MIN_SHADOW_LEVELS))
 
 
 def _grow_regions(photo: np.ndarray, seeds: np.ndarray, excluded: np.ndarray) -> np.ndarray:

@@ -26,6 +26,7 @@ from simbridge.rendering.scene_splats import SplatBodies
 
 MAX_CACHED_DIFFERENCES = 64  # Each randomized episode has its own camera pose, and so its own difference.
 EMPTY_PIXEL_DEPTH_M = 10.0
+SUPPORT_BAND_M = 0.03  # The main support counts as scanned even where it was inpainted or continued.
 # Where the photo ends or was erased, it fades into the render. These are shares of the image's longer side.
 FEATHER_SHARE, SMOOTHING_SHARE = 0.01, 0.015
 
@@ -71,6 +72,11 @@ class BackdropRenderer:
         """The same bodies, of which the background is white and all others are black."""
         return self._splats.with_flat_colors(self._splats.bodies == BACKGROUND_INDEX, background=1.0)
 
+    @cached_property
+    def _inferred(self) -> SplatBodies:
+        """The same bodies, in white where they are inferred and otherwise in black."""
+        return self._splats.with_flat_colors(self._splats.gaussians.is_inferred(), background=1.0)
+
     def _compute_difference(self, camera_json: str, pose_bytes: bytes) -> tuple[np.ndarray, np.ndarray]:
         """Return the photo minus the bare background, and a mask of the pixels that the photo has.
 
@@ -82,12 +88,23 @@ class BackdropRenderer:
         size = (camera.width, camera.height)
         bare = self._splats.render(np.array(camera.intrinsics), pose, *size, bodies).to_numpy()[0]
         rendered = bare.rgb if camera.color_map is None else apply_color_map(bare.rgb, camera.color_map)
-        photo, is_known = _reproject(self._get_photo(camera.backdrop.photo), camera, pose, bare.depth)
+        rays = make_pixel_rays(np.array(camera.intrinsics), bare.depth.shape)
+        points = transform_points(
+            pose, rays * np.where(bare.depth > 0, bare.depth, EMPTY_PIXEL_DEPTH_M)[..., None]
+        )
+        photo, is_known = _reproject(self._get_photo(camera.backdrop.photo), camera, points)
         difference = photo - rendered.astype(np.float32)
         if not is_known.all():
             margins = cv2.distanceTransform(is_known.astype(np.uint8), cv2.DIST_L2, 3)
             weights = np.minimum(margins / (FEATHER_SHARE * max(size)), 1)[..., None]
-            smooth = extend_colors(difference, is_known, SMOOTHING_SHARE * max(size))
+            # The photo resembles what was scanned far more than the fill, so the two are extended apart.
+            guesses = self._inferred.render(np.array(camera.intrinsics), pose, *size, bodies).to_numpy()[0]
+            is_scanned = (guesses.rgb[..., 0] < 32) | (np.abs(points[..., 2]) < SUPPORT_BAND_M)
+            scanned, rest = (
+                extend_colors(difference, known if known.any() else is_known, SMOOTHING_SHARE * max(size))
+                for known in (is_known & is_scanned, is_known & ~is_scanned)
+            )
+            smooth = np.where(is_scanned[..., None], scanned, rest)
             difference = weights * difference + (1 - weights) * smooth
         return np.rint(difference).astype(np.int32), is_known
 
@@ -101,18 +118,14 @@ def read_backdrop(path: Path) -> np.ndarray:
         raise InputError(f"{path} is damaged. Give the camera its `backdrop` again.") from error
 
 
-def _reproject(
-    photo: np.ndarray, camera: Camera, scene_from_camera: np.ndarray, depth: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the photo's colors in a camera that has moved to another pose, and a mask of those it has."""
+def _reproject(photo: np.ndarray, camera: Camera, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the photo's colors at (H, W, 3) points in the scene frame, and a mask of those it shows."""
     assert camera.backdrop is not None
     intrinsics = np.array(camera.backdrop.intrinsics)
     if (scale := camera.intrinsics[0][0] / intrinsics[0, 0]) < 1:
         shape, intrinsics = scale_camera(photo.shape, intrinsics, scale)
         photo = cv2.resize(photo, shape[::-1], interpolation=cv2.INTER_AREA)
-    rays = make_pixel_rays(np.array(camera.intrinsics), depth.shape)
-    points = rays * np.where(depth > 0, depth, EMPTY_PIXEL_DEPTH_M)[..., None]
-    points = transform_points(invert(np.array(camera.mount_from_camera)) @ scene_from_camera, points)
+    points = transform_points(invert(np.array(camera.mount_from_camera)), points)
     pixels = ((points / points[..., 2:].clip(1e-6)) @ intrinsics[:2].T).astype(np.float32)
     warped = cv2.remap(
         photo, pixels[..., 0], pixels[..., 1], cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import cv2
 import numpy as np
+import shapely
 from scipy.spatial.transform import Rotation
 
 from cuda_kernels.shadows import Lighting
@@ -17,7 +18,9 @@ from reconstruct.core.transforms import invert, transform_points
 from reconstruct.scene.entities import BACKGROUND_INDEX, EntityTable
 from reconstruct.scene.manifest import Camera, Support
 from reconstruct.scene.shadow_casters import fit_shadow_casters
-from reconstruct.scene.supports import is_over_support
+from reconstruct.scene.splat_operations import compute_splat_axes
+from reconstruct.scene.splat_ply import read_ply
+from reconstruct.scene.supports import get_top_corners, is_over_support
 from simbridge.randomization.domain_params import DomainParams
 from simbridge.randomization.parameters import DISTRACTOR_SHAPES
 from simbridge.rendering import sensor_noise
@@ -30,6 +33,8 @@ from simbridge.rendering.snapshots import Snapshot
 
 GRAY_AXIS = np.ones(3) / np.sqrt(3)
 SUPPORT_TOLERANCE_M = 0.012  # Scanned depth is noisy, so points this near a support's top belong to it.
+MAX_FILL_DEPTH_M = 0.05  # The splats that continue a support lie a little below it.
+FILL_OVERLAP_M = 0.02  # They reach this far beyond their centers.
 NORMAL_SMOOTHING_FRACTION = 0.01  # Normals are blurred over this fraction of the image's width.
 MIN_AMBIENT_FRACTION = 0.3  # Limits how much a surface that faced away from the lamp can brighten.
 EMPTY_PIXEL_DEPTH_M = 10.0  # Motion blur treats pixels without depth as this far away.
@@ -47,6 +52,7 @@ class RandomizedRenderer:
         self._splats = splats
         self._entities = entities
         self._marker = marker
+        self._continued_support = _outline_continued_support(entities)
         self._backdrops = BackdropRenderer(splats, entities.folder)
         self._is_shaded = splats.find_shaded_bodies()  # The kernels shade these, and the image the rest.
 
@@ -106,10 +112,13 @@ class RandomizedRenderer:
     def _recolor(self, view: View[np.ndarray], points: np.ndarray, matrices: np.ndarray) -> np.ndarray:
         labels = view.ids.copy()
         supports = zip(self._entities.indices("support"), self._entities.manifest.supports, strict=True)
-        if self._entities.manifest.background.fill is not None:  # It continues the main support.
-            labels[(view.ids == BACKGROUND_INDEX) & _is_level_ground(points)] = self._entities.indices(
-                "support"
-            )[0]
+        if self._continued_support is not None:
+            heights = points[..., 2]
+            is_level = (
+                (view.ids == BACKGROUND_INDEX) & (heights > -MAX_FILL_DEPTH_M) & (heights < FILL_OVERLAP_M)
+            )
+            is_level[is_level] = shapely.contains_xy(self._continued_support, points[is_level][:, :2])
+            labels[is_level] = self._entities.indices("support")[0]
         for index, support in supports:
             labels[(view.ids == BACKGROUND_INDEX) & is_on_support_top(points, support)] = index
         return np.einsum("hwij,hwj->hwi", matrices[labels], view.rgb.astype(np.float32))
@@ -166,12 +175,18 @@ def is_on_support_top(points: np.ndarray, support: Support) -> np.ndarray:
     return np.asarray(level)
 
 
-def _is_level_ground(points: np.ndarray) -> np.ndarray:
-    """Return a mask of an image's (H, W, 3) points that lie in the plane of the main support."""
-    steps = np.diff(points, axis=0, append=points[-2:-1]), np.diff(points, axis=1, append=points[:, -2:-1])
-    normals = cv2.blur(np.cross(*(cv2.blur(step, (3, 3)) for step in steps)), (3, 3))
-    is_level = np.square(normals[..., 2]) > np.square(normals[..., :2]).sum(axis=-1)
-    return np.asarray(is_level & (np.abs(points[..., 2]) < 2 * SUPPORT_TOLERANCE_M))
+def _outline_continued_support(entities: EntityTable) -> shapely.Geometry | None:
+    """Return the (x, y) polygon over which the fill continues the main support, if the scene has a fill."""
+    if (path := entities.manifest.background.fill) is None:
+        return None
+    fill = read_ply(entities.folder / path)
+    is_level = (compute_splat_axes(fill)[:, 2, 2] > 0.99) & (fill.means[:, 2].abs() < MAX_FILL_DEPTH_M)
+    scanned = shapely.Polygon(get_top_corners(entities.manifest.supports[0])[:, :2]).buffer(-FILL_OVERLAP_M)
+    polygon = (
+        shapely.multipoints(fill.means[is_level, :2].numpy()).convex_hull.buffer(FILL_OVERLAP_M) - scanned
+    )
+    shapely.prepare(polygon)
+    return polygon
 
 
 def tilt_lamp(lighting: Lighting, params: DomainParams) -> Lighting:

@@ -122,7 +122,7 @@ class SeenPlane:
         margins = cv2.distanceTransform(is_solid, cv2.DIST_L2, 5) * self._pixel
         is_needed = _sample(margins, self._to_pixels(tiles.places) + 1) < 1.5 * tiles.sides
         for corner in np.array([(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)]) @ tiles.axes.T:
-            places = tiles.places[is_needed] + SIGMA_PER_SIDE * tiles.sides[is_needed, None] * corner
+            places = tiles.places[is_needed] + tiles.sides[is_needed, None] * corner
             is_needed[is_needed] = ~self._coverage.find_seen_through(self.scene_from_plane, places)
         return np.asarray(is_needed)
 

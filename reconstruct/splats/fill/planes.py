@@ -15,7 +15,8 @@ MIN_FLOOR_CELLS = 100
 MAX_WALLS = 4
 WALL_BEARINGS_RAD = np.radians(np.arange(0, 180, 2))
 MIN_WALL_CELLS = 150
-MIN_WALL_SIZE_M = (0.6, 0.25)  # Anything narrower or lower may be a box or a monitor.
+MIN_WALL_SIZE_M = (0.6, 0.15)  # Anything narrower may be a box or a monitor.
+MIN_WALL_TOP_M = 0.25
 MAX_FURNITURE_HEIGHT_M = 0.5  # A lower plane that hardly rises above the support may be a row of chairs.
 MIN_WALL_DENSITY = 0.4  # The share of its bounding rectangle that a wall's seen part covers.
 MIN_WALL_CLEARANCE_M = 0.05
@@ -81,6 +82,6 @@ def _is_wall_like(places: np.ndarray, cell: float) -> bool:
     """Tell whether (N, 2) places, given along a plane and up from the support, are large and solid."""
     low, high = np.quantile(places, (0.05, 0.95), axis=0)
     size = high - low
-    is_tall = high[1] > MIN_WALL_SIZE_M[1] or size[1] > MAX_FURNITURE_HEIGHT_M
+    is_tall = high[1] > MIN_WALL_TOP_M or size[1] > MAX_FURNITURE_HEIGHT_M
     area = len(np.unique(np.floor(places / cell), axis=0)) * cell**2
     return bool(is_tall and (size > MIN_WALL_SIZE_M).all() and area > MIN_WALL_DENSITY * size.prod())

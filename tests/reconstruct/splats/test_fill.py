@@ -65,7 +65,9 @@ def test_what_the_scan_saw_is_not_covered(scanned, fill):
         color, depth, opacity = view(scanned, viewpoint.scene_from_camera)
         filled_color, filled_depth, _ = view(concatenate([scanned, fill]), viewpoint.scene_from_camera)
         seen = opacity > 0.98
-        assert np.quantile(np.abs(filled_color - color)[seen], 0.99) < 0.03
+        # A splat's soft edge may reach over an outline of what was seen.
+        assert (np.abs(filled_color - color).max(axis=2)[seen] > 0.05).mean() < 0.03
+        assert np.abs(filled_color - color)[seen].mean() < 0.01
         assert np.quantile((depth - filled_depth)[seen], 0.99) < 0.01
 
 

@@ -82,9 +82,8 @@ def test_bodies_and_shadows_are_drawn_over_the_photo_and_only_they_are_color_map
     assert np.median(np.abs(view.rgb.astype(int) - apply_color_map(before.rgb, color_map))[is_cube]) <= 1
     in_shadow = (before.ids == 0) & (before.rgb < 0.8 * bare).all(axis=2)
     assert in_shadow.sum() > 30
-    assert view.rgb[in_shadow] / room[in_shadow] == pytest.approx(
-        before.rgb[in_shadow] / bare[in_shadow], abs=0.12
-    )
+    green = np.s_[in_shadow, 1]  # The color map leaves this channel alone.
+    assert view.rgb[green] / room[green] == pytest.approx(before.rgb[green] / bare[green], abs=0.08)
     assert np.array_equal(view.depth, before.depth) and np.array_equal(view.ids, before.ids)
 
 
@@ -94,20 +93,23 @@ def test_episodes_show_the_photo_and_a_randomized_camera_turns_it(backed, room, 
     assert np.abs(observe(env) - room)[corner].max() <= 2
     camera = backed.manifest.cameras[0]
     rays = make_pixel_rays(np.array(camera.intrinsics), room.shape)[15, [195, 207], 0]
-    turned = observe(env, {"camera.fixed.camera_yaw_rad": float(np.diff(np.arctan(rays))[0])})
+    turned = observe(env, {"environment.fixed.camera_yaw_rad": float(np.diff(np.arctan(rays))[0])})
     assert np.abs(turned - room)[corner].mean() > 25  # The stripes have moved by about their width.
     assert turned[corner].std(axis=1).mean() > 15 and (turned[:20, [0, -1], 2] < 90).all()
 
 
-def test_the_robot_and_objects_in_the_photo_leave_no_ghosts(plain, backed, room, open_env, tmp_path):
+def test_the_robot_and_objects_in_the_photo_leave_no_ghosts(plain, backed, room, open_env, tmp_path, caplog):
     env = open_env(backed, "reach", observations=["rgb_fixed"])
     env.reset(seed=0)
-    for _ in range(8):  # The photo shows neither the posture nor the place that the scene stores.
+    for _ in range(8):  # The arm leaves its home, and the cube is not where the scene stores it.
         env.step(np.array([0, 1, 0, 0, 0, 0, 0], np.float32)[: env.action_space.shape[0]])
     photo = env.observe(["rgb_fixed"])["rgb_fixed"].copy()
-    photo[140:165, 30:60] = (240, 220, 30)
+    photo[150:170, 30:60] = (240, 220, 30)
     Image.fromarray(photo).save(tmp_path / "busy.png")
-    scene = apply(plain, tmp_path, fixed={"backdrop": "busy.png"})
+    apply(plain, tmp_path, fixed={"backdrop": "busy.png"})
+    assert "backdrop_joints" in caplog.text
+    joints = env.world.robot.joint_positions().tolist()
+    scene = apply(plain, tmp_path, fixed={"backdrop": "busy.png", "backdrop_joints": joints})
     stored = np.array(Image.open(scene.folder / scene.manifest.cameras[0].backdrop.photo))
     is_kept, is_ghost = stored[..., 3] > 0, np.abs(photo.astype(int) - room).max(axis=2) > 40
     assert is_ghost.mean() > 0.05 and is_kept[is_ghost].mean() < 0.03 and is_kept.mean() > 0.6

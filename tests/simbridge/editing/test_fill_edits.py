@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import simbridge
-from reconstruct.core.transforms import look_at
+from reconstruct.core.pinhole import make_pixel_rays
+from reconstruct.core.transforms import look_at, transform_points
 from simbridge.exports.formats import export_scene
 from tests.simbridge.scenes import INTRINSICS, Thing, block, write_scene
 
@@ -40,6 +41,10 @@ def test_the_continued_table_is_recolored_with_the_table(filled, open_env):
     env = open_env(filled, "reach", observations=["rgb_fixed"])
     conditions = ({}, {"environment.table.brightness_ev": -2})
     images = [env.reset(seed=0, options={"conditions": each})[0]["rgb_fixed"] for each in conditions]
+    camera, depth = filled.cameras["fixed"], filled.render(camera="fixed").depth
+    points = make_pixel_rays(camera.intrinsics, depth.shape) * depth[..., None]
+    is_level = np.abs(transform_points(camera.mount_from_camera, points)[..., 2]) < 0.03
     is_fill = filled.without_fill().render(camera="fixed").depth == 0
     is_darker = images[1].sum(axis=2) < 0.7 * images[0].sum(axis=2)
-    assert is_fill.mean() > 0.01 and is_darker[is_fill].mean() > 0.5
+    assert (is_fill & is_level).mean() > 0.1 and is_darker[is_fill & is_level].mean() > 0.85
+    assert is_darker[is_fill & ~is_level].mean() < 0.1
