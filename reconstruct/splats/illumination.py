@@ -21,6 +21,7 @@ WHITE_RANGE = (0.01, 1.0)
 # The tint is likewise a mean of that of the grayest bright splats, of all splats, and of no tint.
 GRAYEST_FRACTION, GRAYEST_TINT_WEIGHT, MEAN_TINT_WEIGHT, MAX_TINT_RATIO = 0.3, 0.5, 0.3, 1.6
 GROUND_COLOR_SHARE = 0.35  # Light from below has this much of the support's hue, since the room adds its own.
+MAX_GROUND_RATIO = 0.7  # Of the sky's light.
 
 ASSUMED_LAMP_SHARE, ASSUMED_LAMP_RADIUS_RAD = 0.4, 0.4
 LAMP_SHARE_RANGE = (0.25, 0.55)
@@ -57,11 +58,14 @@ def estimate_illumination(background: Gaussians, light: Light | None) -> Illumin
         share, radius = float(np.clip(np.mean(light.lamp_share), *LAMP_SHARE_RANGE)), light.lamp_radius
     lamp = share * white / max(to_lamp[2], MIN_LAMP_HEIGHT)
     sky = white - lamp * max(to_lamp[2], 0)
-    return Illumination(to_lamp, UP, lamp, sky, np.minimum(ground, sky), radius)
+    found = Illumination(to_lamp, UP, lamp, sky, np.minimum(ground, MAX_GROUND_RATIO * sky), radius)
+    # The scene's brightest surfaces face the light, so no surface may receive more than they show.
+    gain = white.sum() / found.compute_irradiance(np.array([UP, to_lamp])).sum(axis=1).max()
+    return found._replace(lamp=gain * lamp, sky=gain * sky, ground=gain * found.ground)
 
 
 def _estimate_white(colors: np.ndarray) -> np.ndarray:
-    """Return the linear RGB of a level, matte white surface, from a scene's (N, 3) linear colors."""
+    """Return the linear RGB of a well lit, matte white surface, from a scene's (N, 3) linear colors."""
     grays = colors.mean(axis=1)
     white_patch = np.quantile(colors.max(axis=1), WHITE_PATCH_QUANTILE) / WHITE_PATCH_ALBEDO
     gray_world = min(grays.mean() / GRAY_WORLD_ALBEDO, 1.0)

@@ -20,9 +20,7 @@ MAX_CELL_M = 0.001  # The level of detail that is rendered.
 MAX_SHIFT_FRACTION = 0.02  # The model's outline is searched for this far from where the poses put it.
 BORDER_FRACTION = 0.003  # Pixels this near a border between links or materials are not used.
 SURROUNDINGS_FRACTION = 0.015
-MAX_EDGE_CONTRAST = (
-    0.02  # Per pixel. A stronger edge counts no more, so that clutter does not attract the outline.
-)
+EDGE_CONTRAST = 0.02  # Per pixel. Stronger edges count little more, so clutter does not attract the outline.
 MIN_OUTLINE_GAIN = 1.5  # The photo's edges must follow the outline this many times as well as beside it.
 MIN_ROBOT_PIXELS = 200
 OCCLUSION_MARGIN_M = 0.02
@@ -138,7 +136,7 @@ def _align_outline(image: CameraImage, silhouette: np.ndarray, usable: np.ndarra
     for step in np.ndindex(scores.shape):
         at = (rows + step[0] - reach).clip(0, height - 1), (columns + step[1] - reach).clip(0, width - 1)
         contrast = np.abs(down[at] * across[:, :1] + right[at] * across[:, 1:]).max(axis=1)
-        scores[step] = contrast.clip(max=MAX_EDGE_CONTRAST).sum()
+        scores[step] = (contrast / (contrast + EDGE_CONTRAST)).sum()
     if scores.max() <= MIN_OUTLINE_GAIN * np.median(scores):
         raise InputError(
             f"{image.path} does not show the robot where the scene puts it. Check --joints, and run "
