@@ -71,6 +71,14 @@ def build_real_scene(scan: Path, out: Path, force: bool = False) -> Path:
     return scene
 
 
+def build_held_out_scene(scan: Path, out: Path) -> Path:
+    """Build a scan with `--hold-out` into OUT/held-out, unless that scene exists, and return the scene."""
+    scene = out / "held-out" / scan.name
+    if not scene.exists() or not read_manifest(scene).built_from.hold_out:
+        run_simbridge("build", scan, "-o", scene, "--hold-out")
+    return scene
+
+
 def read_build_cost(scan: Path, out: Path) -> dict[str, Any]:
     """Return the `seconds` and `gigabytes` of a scan's build, or an empty dict if none were recorded."""
     return read_record(_get_cost_path(scan, out))
@@ -90,10 +98,7 @@ def held_out(data: Path, out: Path) -> Rows:
     """Build each scan with `--hold-out` into OUT/held-out, and tabulate it. An existing scene is reused."""
     yield ["Scan", "Held-out frames", "PSNR", "Aligned PSNR", "Perceptual distance", "Median depth error"]
     for scan in list_real_scans(data):
-        scene = out / "held-out" / scan.name
-        if not scene.exists() or not read_manifest(scene).built_from.hold_out:
-            run_simbridge("build", scan, "-o", scene, "--hold-out")
-        quality = read_manifest(scene).quality
+        quality = read_manifest(build_held_out_scene(scan, out)).quality
         if quality.psnr_db is not None and quality.median_depth_error_m is not None:
             distance = quality.perceptual_distance
             figures = [

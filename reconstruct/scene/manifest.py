@@ -330,6 +330,8 @@ class Edits(Record):
     # For each extraction in `reshaped`, the lowest and highest corner of what it found, in the scene frame.
     extracted: dict[str, tuple[Vector, Vector]] = Field(default={}, exclude_if=lambda bounds: not bounds)
     dropped_cameras: list[str] = Field(default=[], exclude_if=lambda names: not names)
+    # A digest of the scan of the empty table, if one has replaced the background's guesses.
+    background_scan: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
     dropped_fill: bool = Field(default=False, exclude_if=lambda dropped: not dropped)
 
 

@@ -82,8 +82,8 @@ def transform_splats(splats: Gaussians, new_from_old: np.ndarray) -> Gaussians:
     wxyz = (Rotation.from_matrix(rotation) * _get_rotations(splats)).as_quat(scalar_first=True)
     # Rotation maps the coefficients linearly, so least squares over enough directions finds the map exactly.
     directions = Rotation.random(32, rng=0).as_matrix()[:, 0]
-    before = _evaluate_harmonics(directions)[:, : splats.sh_rest.shape[1]]
-    after = _evaluate_harmonics(directions @ rotation.T)[:, : splats.sh_rest.shape[1]]
+    before = evaluate_harmonics(directions)[:, : splats.sh_rest.shape[1]]
+    after = evaluate_harmonics(directions @ rotation.T)[:, : splats.sh_rest.shape[1]]
     sh_rest = tensor(np.linalg.pinv(after) @ before) @ splats.sh_rest
     return replace(splats, means=tensor(means), log_scales=log_scales, wxyz=tensor(wxyz), sh_rest=sh_rest)
 
@@ -92,7 +92,7 @@ def _get_rotations(splats: Gaussians) -> Rotation:
     return Rotation.from_quat(splats.wxyz.cpu().numpy(), scalar_first=True)
 
 
-def _evaluate_harmonics(directions: np.ndarray) -> np.ndarray:
+def evaluate_harmonics(directions: np.ndarray) -> np.ndarray:
     """Return the (N, 15) real spherical harmonics of degrees 1 to 3, with the order and signs of 3DGS."""
     polar, azimuth = np.arccos(directions[:, 2]), np.arctan2(directions[:, 1], directions[:, 0])
     columns = []

@@ -1,10 +1,8 @@
 """Inpaint an image with its own texture: graph-cut quilting, then Poisson blending.
 
 Patches are placed in the order of Criminisi et al. (2004), found by an exhaustive FFT search, and joined
-along minimum cuts (Kwatra et al. 2003). The result is a shift map, so other data can be copied with it.
+along minimum cuts (Kwatra et al. 2003).
 """
-
-from dataclasses import dataclass
 
 import cv2
 import numpy as np
@@ -23,28 +21,21 @@ CELL_SIDES_PX = (
 )  # One patch fills one cell, and is twice as wide. The first that fits wins.
 MIN_SOURCE_SHARE = 0.25  # A patch size fits if it can be centered on this share of the source pixels.
 MAX_PATCHES = 200  # No smaller size is tried once a hole takes this many.
+GRAIN_SIGMA_PX = 2.0
 MIN_CONTRAST = 0.004  # Texture with a smaller standard deviation counts as plain.
 
 # The weights of a source patch's costs. A patch with unrelated texture of equal contrast costs 2.
 COLOR_COST = 0.05  # For its mean color, relative to its texture.
-CONTRAST_COST = 1.0  # For the squared log ratio of its contrast to that around the cell.
+SLOPE_COST = 0.5  # Likewise for the change of color across it, which blending would add up to blotches.
+CONTRAST_COST = 2.0  # For the squared log ratio of its contrast to that around the cell.
 REPEAT_COST, MAX_REPEAT_COST = 0.15, 0.45  # For each earlier use, and for all of them.
-DISTANCE_COST = 0.01  # For each patch width between it and the cell.
+DISTANCE_COST = 0.04  # For each patch width between it and the cell.
 
 CUT_LEVELS = 1000  # The minimum cut needs integer capacities.
 SCREENING = 1e-6  # Holds a region that touches no known pixel at the smooth fill's color.
 
 
-@dataclass(frozen=True)
-class Quilt:
-    image: np.ndarray  # (H, W, C): the image with its hole filled.
-    texture: np.ndarray  # (H, W) bool: the known pixels that belong to no marking.
-    bridged: np.ndarray  # (H, W) bool: the pixels that continue a marking.
-    copied: np.ndarray  # (H, W) bool: the pixels that have a source. The rest of the hole is smooth.
-    shifts: np.ndarray  # (H, W, 2): the rows and columns from each copied pixel to its source.
-
-
-def inpaint_image(image: np.ndarray, known: np.ndarray, hole: np.ndarray) -> Quilt:
+def inpaint_image(image: np.ndarray, known: np.ndarray, hole: np.ndarray) -> np.ndarray:
     """Fill the `hole` of an RGB image with patches of its `known` pixels. Nothing is random.
 
     Pixels that are in neither (H, W) mask have no influence, and stay as they are.
@@ -54,11 +45,13 @@ def inpaint_image(image: np.ndarray, known: np.ndarray, hole: np.ndarray) -> Qui
     smooth, bridged = bridge_markings(smooth, markings, hole)
     texture = known & ~ndimage.binary_dilation(markings, iterations=EDGE_PX)
     rest = hole & ~bridged
-    shifts, copied = np.zeros((*hole.shape, 2), int), np.zeros_like(hole)
-    if rest.any() and (sources := _choose_sources(texture, int(rest.sum()))):
-        shifts, copied = _Quilter(smooth, texture, *sources).fill(rest), rest
-    blended = _blend(smooth, texture, rest, shifts) if rest.any() else smooth
-    return Quilt(np.where(hole[..., None], blended, image), texture, bridged, copied, shifts)
+    if rest.any():
+        sources = _choose_sources(texture, int(rest.sum()))
+        shifts = (
+            _Quilter(smooth, texture, *sources).fill(rest) if sources else np.zeros((*hole.shape, 2), int)
+        )
+        smooth = _blend(smooth, texture, rest, shifts)
+    return np.where(hole[..., None], smooth, image)
 
 
 def _choose_sources(texture: np.ndarray, hole_area: int) -> tuple[np.ndarray, int] | None:
@@ -99,13 +92,20 @@ class _Quilter:
 
     def __init__(self, image: np.ndarray, known: np.ndarray, centers: np.ndarray, cell: int) -> None:
         self._cell, self._known = cell, known
-        self._base = blur_known(image, known, cell / 2)
-        self._detail = (image - self._base) * known[..., None]
+        base = blur_known(image, known, cell / 2)
+        self._detail = (image - base) * known[..., None]
         self._centers = np.argwhere(centers)
-        self._center_colors = np.ascontiguousarray(self._base[centers].T)
+        slopes = np.sqrt(SLOPE_COST) * cell * np.dstack(np.gradient(base, axis=(0, 1)))
+        self._trends = np.dstack([np.sqrt(COLOR_COST) * base, slopes]).astype(np.float32)
+        self._center_trends = np.ascontiguousarray(self._trends[centers].T)
         self._rows, self._columns = self._centers.T.astype(np.float32)
         energy = np.square(self._detail).sum(axis=2)
-        log_contrasts = np.log(cv2.blur(energy, (2 * cell, 2 * cell)) + MIN_CONTRAST**2) / 2
+        # A mean of logarithms is low if any part of the patch is blurred.
+        grain = np.square(image - blur_known(image, known, GRAIN_SIGMA_PX)).sum(axis=2) + MIN_CONTRAST**2 / 4
+        log_energies = np.log(cv2.blur(grain, (5, 5))) + np.log(
+            cv2.blur(energy, (cell, cell)) + MIN_CONTRAST**2
+        )
+        log_contrasts = cv2.blur(log_energies, (2 * cell, 2 * cell)) / 4
         self._log_contrasts = log_contrasts[centers]
         self._wanted_contrasts = blur_known(log_contrasts[..., None], centers, cell)[..., 0]
         (top, left), (bottom, right) = self._centers.min(axis=0) - cell, self._centers.max(axis=0) + cell
@@ -116,7 +116,7 @@ class _Quilter:
         self._repeat_costs = np.zeros(len(self._centers), np.float32)
 
     def fill(self, hole: np.ndarray) -> np.ndarray:
-        """Return the (H, W, 2) shifts for the pixels of `hole`."""
+        """Return the (H, W, 2) rows and columns from each pixel of `hole` to its source."""
         cell, side = self._cell, 2 * self._cell
         border = ((side, side), (side, side))
         hole, filled = np.pad(hole, border), np.pad(self._known, border)
@@ -160,11 +160,10 @@ class _Quilter:
         energies = energies.clip(0) + np.float32(MIN_CONTRAST**2)
         energy = float((np.square(context).sum(axis=2) * weights).sum() + MIN_CONTRAST**2)
         pixel = tuple(center.clip(0, np.subtract(self._known.shape, 1)))
-        color = self._base[pixel]
-        color_errors = np.square(self._center_colors - color[:, None]).sum(axis=0)
+        trend_errors = np.square(self._center_trends - self._trends[pixel][:, None]).sum(axis=0)
         # Dividing by the contrasts removes the squared difference's preference for plain patches.
         costs = (energies + energy - 2 * covariances) / np.sqrt(energies * energy)
-        costs += COLOR_COST / energy * color_errors + np.minimum(self._repeat_costs, MAX_REPEAT_COST)
+        costs += trend_errors / energy + np.minimum(self._repeat_costs, MAX_REPEAT_COST)
         costs += CONTRAST_COST * np.square(self._log_contrasts - self._wanted_contrasts[pixel])
         source = self._centers[(costs + DISTANCE_COST * self._measure_patch_widths(center)).argmin()]
         self._repeat_costs += REPEAT_COST * (1 - 2 * self._measure_patch_widths(source)).clip(0)

@@ -12,7 +12,7 @@ from reconstruct.splats.quilting import blur_known, fill_smoothly
 BLUR_VOXELS = 1.5
 PALETTE_SAMPLES, PALETTE_QUANTILE = 80, 0.1
 PALETTE_SAMPLES_PER_MARGIN = 6
-CONTROL_MARGINS, CONTROL_QUANTILE = 1.5, 0.85
+CONTROL_MARGINS, CONTROL_QUANTILE = 1.5, 0.6
 CHROMA_WEIGHT = 2.5  # A surface's own texture varies mostly in brightness.
 MIN_FAINT_CONTRAST, MIN_STRONG_CONTRAST = 0.012, 0.07
 

@@ -13,9 +13,10 @@ from cuda_kernels.gaussians import SH_DC, Gaussians, concatenate
 from reconstruct.core.surface_points import SurfacePoints
 from reconstruct.scene.splat_operations import select_splats
 from reconstruct.splats.occlusion import Occlusion, Sightings
-from reconstruct.splats.quilting import fill_smoothly
+from reconstruct.splats.orthophoto import MIN_OPACITY, Orthophoto
+from reconstruct.splats.quilting import fill_smoothly, inpaint_image
 from reconstruct.splats.stains import find_stains
-from reconstruct.splats.textured_patch import MIN_OPACITY, make_textured_patch
+from reconstruct.splats.textured_patch import make_textured_patch
 from reconstruct.splats.top_view import TopView
 
 SLAB_VOXELS = 4.0  # The surface's splats lie within this distance of its plane.
@@ -65,33 +66,34 @@ def inpaint_support(
         in_slab[in_slab] = (
             carrier.normals[KDTree(carrier.points).query(means[in_slab])[1], 2] > MIN_TOP_NORMAL_Z
         )
-    image = view.render(select_splats(splats, in_slab))
+    ground, owner = select_splats(splats, in_slab), bodies[0].supporting_body
+    top = view.render(ground)
 
     distances = np.array([_measure_foot_distances(view, body, voxel) for body in bodies])
     feet = (distances.min(axis=0) < RIM_VOXELS * voxel) & (is_free | (carrier is None))
-    sightings = occlusion.count_sightings(view.points, bodies[0].supporting_body)
-    covered = (image.opacity > MIN_OPACITY) & ~feet & ~sightings.hidden
+    sightings = occlusion.count_sightings(view.points, owner)
+    covered = (top.opacity > MIN_OPACITY) & ~feet & ~sightings.hidden
     extent = _find_extent(covered, feet, sightings) & (is_free | feet)
     hole = _find_hole(covered, feet, extent, sightings)
     known = covered & is_free & ~hole
-    if not known.any() or not hole.any():
+    if not known.any() or not (hole & extent).any():
         return unchanged
+    photo = Orthophoto(view, ground, top, known, occlusion, owner)
     nearness = (distances / np.reshape(margins, (-1, 1, 1))).min(axis=0)
     stains = find_stains(
-        image.color, known, hole, nearness, min(margins) / view.spacing, voxel / view.spacing
+        photo.color, known, hole, nearness, min(margins) / view.spacing, voxel / view.spacing
     )
     hole |= stains.strong
     known &= ~hole
     if not known.any():
         return unchanged
 
+    image = inpaint_image(photo.color - stains.tints, known, hole & extent)
+    sh_count = splats.sh_rest.shape[1]
+    patch = make_textured_patch(photo, image, known, hole & extent, view.spacing, sh_count, carrier is None)
     cleaned = replace(splats, sh_dc=splats.sh_dc - torch.from_numpy(stains.tints[rows, columns]) / SH_DC)
     replaced = in_slab & hole[rows, columns]
     recolored = in_slab & ~replaced & stains.tints.any(axis=2)[rows, columns]
-    ground = select_splats(cleaned, in_slab & ~replaced)
-    patch = make_textured_patch(
-        view, ground, image.color - stains.tints, known, hole & extent, carrier is None
-    )
     return replaced | recolored, concatenate([select_splats(cleaned, recolored), patch.mark_inferred()])
 
 

@@ -19,6 +19,7 @@ from reconstruct.scans.validation import sample_indices
 from reconstruct.scene.splat_operations import make_disc_splats
 from reconstruct.splats.occlusion import RELATIVE_DEPTH_MARGIN, Occlusion, RenderedView
 from reconstruct.splats.quilting import fill_smoothly, inpaint_image
+from reconstruct.splats.textured_patch import average_blocks, choose_blocks
 
 MAX_FILLED_VIEWS = 12
 MIN_OPACITY = 0.9
@@ -30,6 +31,7 @@ PLANE_TOLERANCE = 0.02  # An inlier's largest error, as a share of its depth.
 MIN_PLANE_SHARE = 0.05
 MAX_EXTRAPOLATION = 1.5  # A plane is not continued to more than this multiple of its inliers' depth.
 
+MAX_DISCS_PER_HOLE = 3000
 DISC_SIGMA_PX = 0.7
 MAX_DISC_STRETCH = 4.0
 
@@ -83,8 +85,12 @@ def _inpaint_view(background: Gaussians, view: RenderedView, occlusion: Occlusio
     parts = []
     for number in np.unique(choices[choices >= 0]).tolist():
         surface, mask = surfaces[number], choices == number
-        colors = _quilt_colors(color, surface.known, mask)
-        parts.append(_make_discs(view, rays[mask], surface.depth[mask], surface.normal, colors))
+        image = _quilt_colors(color, surface.known, mask)
+        points = eye + rays * surface.depth[..., None]
+        for side, corners in choose_blocks(image, mask, MAX_DISCS_PER_HOLE).items():
+            if len(corners):
+                centers, colors = (average_blocks(values, corners, side) for values in (points, image))
+                parts.append(_make_discs(view, centers, side, surface.normal, colors))
     return parts
 
 
@@ -117,19 +123,22 @@ def _is_bounded_by(plane: _Surface, other: _Surface) -> bool:
 
 
 def _quilt_colors(color: np.ndarray, known: np.ndarray, hole: np.ndarray) -> np.ndarray:
-    """Return the (N, 3) inpainted colors of the `hole`'s pixels."""
+    """Return a copy of an image with its `hole` inpainted."""
     left, top, width, height = cv2.boundingRect((known | hole).astype(np.uint8))
     crop = np.s_[top : top + height, left : left + width]
-    return inpaint_image(color[crop], known[crop], hole[crop]).image[hole[crop]].clip(0, 1)
+    image = color.copy()
+    image[crop] = inpaint_image(color[crop], known[crop], hole[crop]).clip(0, 1)
+    return image
 
 
 def _make_discs(
-    view: RenderedView, rays: np.ndarray, depths: np.ndarray, normal: np.ndarray, colors: np.ndarray
+    view: RenderedView, points: np.ndarray, side: int, normal: np.ndarray, colors: np.ndarray
 ) -> Gaussians:
-    """Return a splat in the plane of `normal` for each ray, stretched so that it covers the ray's pixel."""
-    points = view.world_from_camera[:3, 3] + rays * depths[:, None]
+    """Return a splat in the plane of `normal` at each point, stretched to cover `side` by `side` pixels."""
+    rays = points - view.world_from_camera[:3, 3]
+    depths = rays @ view.world_from_camera[:3, 2]
     normals = np.broadcast_to(normal, points.shape)
-    discs = make_disc_splats(points, normals, colors, DISC_SIGMA_PX * depths / view.intrinsics[0, 0])
+    discs = make_disc_splats(points, normals, colors, DISC_SIGMA_PX * side * depths / view.intrinsics[0, 0])
     across = np.cross(normal, rays + 1e-6 * np.arange(3))
     across /= np.linalg.norm(across, axis=1, keepdims=True)
     axes = Rotation.from_matrix(np.stack([np.cross(across, normal), across, normals], axis=2))

@@ -22,6 +22,7 @@ from reconstruct.scene.manifest import Camera, Edits, Manifest, Record, Robot, S
 from reconstruct.scene.previous import PreviousScene
 from reconstruct.scene.splat_ply import read_ply
 from simbridge.calibration.robot_extraction import extract_scanned_robot
+from simbridge.editing.background_scans import merge_background
 from simbridge.editing.draft import Draft
 from simbridge.editing.extraction.extract import extract_object
 from simbridge.editing.fill import change_fill
@@ -99,6 +100,7 @@ def carry_over_edits(
     lost += carry_robot(draft, former, keeps_robot)  # Some objects may turn out to be robot parts.
     lost += repeat_drops(draft, former)
     lost += carry_supports(draft, former)
+    lost += carry_background_scan(draft, former)
     if old.edits.dropped_fill:
         draft.manifest = change_fill(folder, draft.manifest, is_wanted=False)
     same_arm = has_same_arm(draft, former)
@@ -182,6 +184,18 @@ def carry_supports(draft: Draft, former: AlignedScene) -> Iterator[str]:
         elif _select_known_values(support):
             yield f"the values of {support.name}, since it may be another surface in this scan"
     draft.update_manifest(supports=list(supports.values()))
+
+
+def carry_background_scan(draft: Draft, former: AlignedScene) -> Iterator[str]:
+    """Take what a scan of the empty table saw from the earlier scene, whose background holds it."""
+    digest = former.manifest.edits.background_scan
+    if digest is None:
+        return
+    if former.new_from_old is None:
+        yield "the scan of the empty table, since its place is not known in this scan"
+        return
+    merge_background(draft, Draft(former.folder, former.manifest), former.new_from_old)
+    draft.record_edits(background_scan=digest)
 
 
 def _select_known_values(body: Record) -> dict[str, Any]:

@@ -11,11 +11,12 @@ import numpy as np
 from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.warnings import ROBOT_PLACEMENT, UNSTABLE_OBJECT
 from reconstruct.physics.settling import find_penetrations, measure_corner_shift, settle_objects
-from reconstruct.runtime.config_files import check_nesting, read_toml, validate_table
+from reconstruct.runtime.config_files import check_nesting, read_toml, resolve_config_path, validate_table
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scans.options import Location
 from simbridge.editing.additions import import_object
 from simbridge.editing.backdrops import change_backdrops
+from simbridge.editing.background_scans import apply_background_scan
 from simbridge.editing.cameras import change_cameras
 from simbridge.editing.draft import MAX_PLACED_OVERLAP_M, Draft, revise_scene
 from simbridge.editing.extraction.extract import extract_object
@@ -128,6 +129,8 @@ def apply_corrections(draft: Draft, corrections: Corrections, file: Path) -> Non
     draft.record_edits(placed=sorted({*draft.manifest.edits.placed, *moved}))
     with report_if_slow("Settling the objects"):
         _settle_and_check(draft, moved + [addition.name for addition in corrections.add])
+    if corrections.background is not None and corrections.background.scan is not None:
+        apply_background_scan(draft, resolve_config_path(file, corrections.background.scan))
     if corrections.background is not None and corrections.background.fill is not None:
         draft.manifest = change_fill(draft.folder, draft.manifest, corrections.background.fill)
     change_robot_and_cameras(draft, corrections, file)

@@ -195,6 +195,7 @@ class CameraChange(ConfigModel):
 
 class BackgroundChange(ConfigModel):
     fill: bool | None = None
+    scan: str | None = None
 
 
 class Corrections(ConfigModel):

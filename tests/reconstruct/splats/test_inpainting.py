@@ -33,7 +33,7 @@ def inpaint(scanned, bodies, owner=0):
 
 def measure_fill_error(gray):
     truth = np.dstack([gray] * 3).astype(np.float32)
-    filled = inpaint_image(np.where(HOLE[..., None], np.float32(1), truth), ~HOLE, HOLE).image
+    filled = inpaint_image(np.where(HOLE[..., None], np.float32(1), truth), ~HOLE, HOLE)
     assert (filled[~HOLE] == truth[~HOLE]).all()
     return np.abs(filled - truth)[HOLE].mean()
 
@@ -49,9 +49,8 @@ def test_a_lone_strip_of_tape_is_joined_across_a_hole_and_not_scattered():
 
 def test_a_hole_with_too_little_around_it_for_a_patch_is_filled_smoothly():
     known = (np.hypot(ROWS - 65, COLUMNS - 60) < 23) & ~HOLE
-    quilt = inpaint_image(np.where(known[..., None], 0.4, np.zeros(3)), known, HOLE)
-    assert not quilt.copied.any()
-    assert np.abs(quilt.image[HOLE] - 0.4).max() < 1e-3
+    filled = inpaint_image(np.where(known[..., None], 0.4, np.zeros(3)), known, HOLE)
+    assert np.abs(filled[HOLE] - 0.4).max() < 1e-3
 
 
 @pytest.mark.slow

@@ -1,6 +1,9 @@
 """A table with grain in front of a striped wall, as splats, and what a scan of it would have seen."""
 
+from dataclasses import replace
+
 import numpy as np
+import torch
 from scipy import ndimage
 
 from cuda_kernels.gaussians import concatenate
@@ -64,6 +67,13 @@ def scan_room(room, bodies, paint_body=lambda points: np.tile((0.9, 0.1, 0.1), (
     hidden = Occlusion(splats, owners, CAMERAS).count_sightings(splats.means.numpy()).hidden & (owners == 0)
     unmarked = np.zeros((~hidden).sum(), bool)
     return SeparatedSplats(select_splats(splats, ~hidden), owners[~hidden], unmarked, unmarked)
+
+
+def guess_under(room, *places):
+    """Return the room with a gray, inferred square of table at each (x, y) place."""
+    offsets = room.means[:, None, :2] - torch.tensor(places).reshape(-1, 2)
+    is_guess = (offsets.abs().amax(dim=2) < 0.03).any(dim=1)
+    return replace(room, sh_dc=room.sh_dc * ~is_guess[:, None]).mark_inferred(is_guess)
 
 
 def draw(splats, camera):
