@@ -127,6 +127,11 @@ def move_camera(
     up: ArrayLike,
 ) -> None:
     """Give a camera a pose in the scene frame. A wrist camera stays on the tool, at `scene_from_tool`."""
+    if session.table.get("cameras", {}).get(camera.name, {}).get("backdrop"):
+        raise InputError(
+            f"{session.file.path.name} gives {camera.name} a `backdrop`, which fits only its present pose. "
+            "Remove that line first."
+        )
     mount_from_scene = invert(scene_from_tool) if camera.mount == "tool" else np.eye(4)
     eye, target = transform_points(mount_from_scene, np.array([eye, target]))
     up = mount_from_scene[:3, :3] @ np.asarray(up)

@@ -44,6 +44,7 @@ LAYERS = {
 }
 GRAY, ORANGE, BLUE, GREEN = (150, 155, 165), (255, 140, 0), (30, 110, 230), (25, 230, 65)
 MAX_MESH_CELL_M = 0.003  # The level of detail of the robot.
+RED = (235, 30, 30)
 FRUSTUM_SIZE_M = 0.04
 LABEL_GAP_M = 0.01
 LINE_STYLE: dict[str, Any] = {"thickness": 2.5, "thickness_units": "screen"}
@@ -89,7 +90,7 @@ class ViserScene:
     def load(
         self, scene: Scene, world: World, marker: Marker | None = None, unreachable: Collection[str] = ()
     ) -> None:
-        """Draw a world in place of the last one. The objects in `unreachable` are labeled as such."""
+        """Draw a world in place of the last one. The objects in `unreachable` get a red dot."""
         manifest, bodies = world.manifest, scene.without_fill().splats
         self._used.clear()
         self._frames = [self._add_frame(entity.kind, entity.name) for entity in world.entities]
@@ -109,9 +110,10 @@ class ViserScene:
         self._add("Reach", "", self._api.add_line_segments, outline_reach(world.robot), GREEN, **LINE_STYLE)
         for entity in world.entities.of_kind("object", "fixture"):
             assert entity.entry is not None
-            note = " (out of reach)" if entity.name in unreachable else ""
-            top = (0.0, 0.0, entity.entry.size[2] + LABEL_GAP_M)
-            self._add_label("Labels", self.get_frame_name(entity), entity.name + note, top)
+            parent, height = self.get_frame_name(entity), entity.entry.size[2]
+            self._add_label("Labels", parent, entity.name, (0.0, 0.0, height + LABEL_GAP_M))
+            if entity.name in unreachable:
+                self._add("Reach", parent, self._api.add_icosphere, LABEL_GAP_M, RED, position=(0, 0, height))
         self._cameras = [(camera, self._add_frame("camera", camera.name)) for camera in manifest.cameras]
         self._frusta = {}
         for camera, frame in self._cameras:
@@ -201,7 +203,8 @@ class ViserScene:
             self._add("Collision shapes", parent, add, *arrays, color=color, flat_shading=True)
 
     def _add_label(self, layer: str, parent: str, text: str, position: tuple[float, float, float]) -> None:
-        self._add(layer, parent, self._api.add_label, text, position=position, anchor="bottom-center")
+        style = {"anchor": "bottom-center", "font_screen_scale": 0.85}
+        self._add(layer, parent, self._api.add_label, text, position=position, **style)
 
     def _add_frustum(self, layer: str, parent: str, camera: Camera, pose: Any, color: Any) -> Any:
         fov, aspect = 2 * np.arctan(camera.height / 2 / camera.intrinsics[1][1]), camera.width / camera.height

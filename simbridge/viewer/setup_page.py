@@ -66,7 +66,8 @@ class SetupPage:
         server.scene.on_click(modifier="shift")(self._queue(self._click))
         self._objects.cut_axis.on_update(self._queue(lambda _: self._refresh()))
         self._cameras.choice.on_update(self._queue(lambda _: self._cameras.fill_in()))
-        self._message.content = format_text(*self._load(), color=WARNING_COLOR)
+        self._robot_warnings = self._load()
+        self._message.content = format_text(*self._robot_warnings, color=WARNING_COLOR)
         self._snapshot = self._physics.tick()
         self._refresh()
 
@@ -134,7 +135,9 @@ class SetupPage:
         if (after := self.session.preview.final) is not before:
             warnings += [warning.text for warning in after.warnings if warning not in before.warnings]
             self.world.close()
-            warnings += self._load()
+            known, self._robot_warnings = self._robot_warnings, self._load()
+            if self._robot_warnings != known or after.manifest.robot != before.manifest.robot:
+                warnings += self._robot_warnings
             self._snapshot = self._physics.tick()
             self.drawing.show(self._snapshot)
         self._refresh()
