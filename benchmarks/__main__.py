@@ -17,7 +17,12 @@ from benchmarks.records import update_record
 # OUT/<part>.json, beside any details that the part itself has written there.
 GROUPS = {
     "product": dict.fromkeys(["builds", "held_out", "push", "demo", "lift", "correlation"], "product"),
-    "images": {"near_views": "near_views", "antialiasing": "antialiasing", "inpainting": "inpainting"},
+    "images": {
+        "near_views": "near_views",
+        "flat_fill": "flat_fill",
+        "antialiasing": "antialiasing",
+        "inpainting": "inpainting",
+    },
     "scans": dict.fromkeys(["tracking", "disturbed", "long_scans"], "scans"),
     "scenes": {
         "tabletops": "tabletop_accuracy",
@@ -83,7 +88,16 @@ PARTS = {part: module for group in GROUPS.values() for part, module in group.ite
 DATA_FOLDERS = {
     "scans": [
         *("builds", "held_out", "push", "real_objects", "real_lifts", "segmentation_cost"),
-        *("near_views", "inpainting", "tracking", "disturbed", "killed_batch", "installs", "lerobot_act"),
+        *(
+            "flat_fill",
+            "near_views",
+            "inpainting",
+            "tracking",
+            "disturbed",
+            "killed_batch",
+            "installs",
+            "lerobot_act",
+        ),
         *("antialiasing", "view", "view_times", "step", "episodes", "fusion", "threads", "cpu_limits"),
         *("gpu_step", "gpu_convergence", "gpu_environments", "gpu_fusion"),
     ],

@@ -31,7 +31,8 @@ SHADING_RANGE_PX = 100.0  # Over this distance, the extrapolated shading fades t
 PATCH_SIDE_PX = 41
 MAX_PATCH_CONTRAST_QUANTILE = 0.6  # Patches with more contrast show marks and things rather than texture.
 MAX_TILE_ASPECT = 4.0
-GRAIN_SIGMA = 0.012  # Random brightness, which stands for texture too fine for the tiles.
+TEXTURE_GAIN = 1.4  # Overlapping discs average their colors, which this offsets.
+GRAIN_SIGMA = 0.024  # Random brightness, which stands for texture too fine for the tiles.
 
 
 class SeenPlane:
@@ -76,7 +77,8 @@ class SeenPlane:
         nearness = np.exp(-gaps / SHADING_RANGE_PX)[:, None]
         median = np.median(self._color[interior], axis=0)
         colors = nearness * _sample(shading, pixels) + (1 - nearness) * median
-        colors += _copy_patches(detail, sources, pixels, rng) + rng.normal(0, GRAIN_SIGMA, (len(pixels), 1))
+        colors += TEXTURE_GAIN * _copy_patches(detail, sources, pixels, rng)
+        colors += rng.normal(0, GRAIN_SIGMA, (len(pixels), 1))
         # Splats are blended in the order of their centers, so a level disc would overlap its seen neighbors.
         sigmas = SIGMA_PER_SIDE * tiles.sides
         return tiles.to_splats(colors, sigmas * (1.5 - gaps * self._pixel / (6 * sigmas)).clip(0, 1))

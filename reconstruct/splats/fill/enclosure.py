@@ -22,7 +22,7 @@ CLEARANCE_M = 1.0  # From the cameras and the robot's base.
 MARGIN_SHARE = 0.1  # The box is this much farther away than the farthest seen point.
 
 # The angles that tiles subtend. Cameras seldom see the ceiling, and see the bottom only if it is the floor.
-WALL_TILE_RAD, FLOOR_TILE_RAD, COARSE_TILE_RAD = 0.045, 0.04, 0.15
+WALL_TILE_RAD, FLOOR_TILE_RAD, COARSE_TILE_RAD = 0.052, 0.04, 0.2
 
 PANORAMA_CELL_RAD = 0.04
 PANORAMA_NEIGHBORS = 12
@@ -34,7 +34,7 @@ FLOOR_PANEL_M, FLOOR_PANEL_SHADE_SIGMA = 0.5, 0.04
 CORNER_RANGE_M, CORNER_DARKENING = 0.35, 0.2  # Ambient occlusion where two faces meet.
 MAX_WALL_TINT = 0.04  # One colorful thing in the scan does not paint the whole room.
 WALL_SHADES = (1.0, 0.92, 0.86, 0.96)
-GRAIN_SIGMA = 0.018
+GRAIN_SIGMA = 0.028
 
 
 @dataclass(frozen=True)
