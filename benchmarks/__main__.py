@@ -41,7 +41,8 @@ GROUPS = {
         "supports": "supports",
     },
     "learning": {
-        **dict.fromkeys(["experts", "small_arm", "cloning", "reinforcement", "transfer"], "learning"),
+        **dict.fromkeys(["experts", "small_arm", "cloning", "reinforcement"], "learning"),
+        "transfer": "transfer",
         "lerobot_act": "lerobot_act",
     },
     "ranking": {
@@ -57,7 +58,7 @@ GROUPS = {
         "planted_faults": "planted_faults",
     },
     "trials": {"grasps": "trials.grasps", "pushes": "trials.pushes"},
-    "twin": dict.fromkeys(["twin", "retrained"], "twin.study"),
+    "twin": dict.fromkeys(["twin_rehearsal", "twin"], "twin.study"),
     "batches": {
         "killed_batch": "killed_batch",
         "second_worker": "workers",

@@ -16,14 +16,10 @@ from simbridge.demo.tabletop import make_tabletop, write_scan
 from simbridge.tasks.catalog import TASKS
 
 SCENES, FRAMES, SIZE = range(5), 30, (640, 480)
-EXPERT_EPISODES, TEST_EPISODES, TRANSFER_EPISODES = 20, 100, 200
-DEMONSTRATIONS, REAL_DEMONSTRATIONS = 400, 20
-SHIFT_RANGES = Path(__file__).with_name("shift.toml")
+EXPERT_EPISODES, TEST_EPISODES, DEMONSTRATIONS = 20, 100, 400
 
 LIFT_BOX_OPTIONS = ("--task", "lift", "--target", "object_3")  # In the first scene.
 RGB_OPTIONS = ("--observation", "rgb_fixed", "--observation", "rgb_wrist")
-DEPTH_OPTIONS = ("--observation", "depth_fixed", "--observation", "depth_wrist")
-POINTS_OPTIONS = ("--observation", "points")
 RL_STEPS = {("reach", "ppo"): 30_000, ("reach", "sac"): 8000, ("push", "sac"): 36_000}
 
 CUBE_M = 0.025
@@ -90,47 +86,6 @@ def reinforcement(data: Path, out: Path) -> Rows:
         seconds = run_once(out, name, "train", scene, "--task", task, "--method", method, "--steps", steps)
         score = _count_successes(out, f"{name}-test", scene, out / name, TEST_EPISODES, "--task", task)
         yield [task, method, f"{steps:,}", _format_minutes(seconds), score]
-
-
-def transfer(data: Path, out: Path) -> Rows:
-    yield ["Policy", "Training", "Successes in the shifted world"]
-    _collect_demonstrations(out, "plain-data", DEMONSTRATIONS, *RGB_OPTIONS)
-    _collect_demonstrations(
-        out, "randomised-data", DEMONSTRATIONS, *RGB_OPTIONS, *DEPTH_OPTIONS, *POINTS_OPTIONS, "--randomize"
-    )
-    # These imitate human demonstrations: there are few, and they have no action noise.
-    _collect_demonstrations(
-        out,
-        "shifted-data",
-        REAL_DEMONSTRATIONS,
-        *RGB_OPTIONS,
-        "--ranges",
-        SHIFT_RANGES,
-        "--seed",
-        1,
-        "--noise",
-        0,
-    )
-    policies: dict[str, tuple[object, ...]] = {
-        "plain": ("plain-data", *RGB_OPTIONS),
-        "randomised": ("randomised-data", *RGB_OPTIONS, "--randomize"),
-        "depth": ("randomised-data", *DEPTH_OPTIONS, "--randomize"),
-        "points": ("randomised-data", *POINTS_OPTIONS, "--randomize"),
-        "co-trained": ("plain-data", *RGB_OPTIONS, "--real", out / "shifted-data"),
-    }
-    for name, (dataset, *options) in policies.items():
-        seconds = _clone_behavior(out, name, str(dataset), *options)
-        score = _count_successes(
-            out,
-            f"{name}-shifted",
-            build_table_scene(out, 0),
-            out / name,
-            TRANSFER_EPISODES,
-            *LIFT_BOX_OPTIONS,
-            "--ranges",
-            SHIFT_RANGES,
-        )
-        yield [name, _format_minutes(seconds), score]
 
 
 def train_plain_policy(out: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Scripted policies of graded skill that read `state`, and so run unchanged on both sides."""
+"""Scripted `lift` policies of graded skill, which read `state` and so run unchanged on both sides."""
 
 from collections.abc import Mapping
 
@@ -8,8 +8,8 @@ from reconstruct.core.transforms import pose_from_xyzw
 from simbridge.core.poses import compute_heading, compute_pose_delta, make_downward_pose
 from simbridge.sim.actions import MAX_TOOL_DELTA
 
-GRASP_HEIGHT_M, HOVER_HEIGHT_M, LIFT_HEIGHT_M = 0.09, 0.07, 0.12
-CLOSING_STEPS = 7
+GRASP_HEIGHT_M, HOVER_HEIGHT_M, LIFT_HEIGHT_M = 0.085, 0.07, 0.12
+CLOSING_STEPS = 8
 
 
 class Controller:
@@ -23,16 +23,11 @@ class Controller:
     def reset(self, seed: int, instruction: str) -> None:
         self._aim_error = np.random.default_rng([seed, 9]).normal(0, self._error, 3) * (1, 1, 0)
         self._grasp: np.ndarray | None = None
-        self._reaching, self._closed_for = "ball" in instruction, 0
+        self._closed_for = 0
 
     def __call__(self, observation: Mapping[str, np.ndarray]) -> np.ndarray:
-        state, tool = (
-            observation["state"],
-            pose_from_xyzw(observation["tool_pose"][:3], observation["tool_pose"][3:]),
-        )
-        facing = compute_heading(tool[:3, 0])
-        if self._reaching:
-            return self._move_toward(tool, make_downward_pose(state[:3] + self._aim_error, facing), -1)
+        state, tool_pose = observation["state"], observation["tool_pose"]
+        tool = pose_from_xyzw(tool_pose[:3], tool_pose[3:])
         if self._grasp is None:
             askew = (
                 compute_heading(pose_from_xyzw(state[3:6], state[6:10])[:3, 0]) + np.pi / 2
@@ -51,17 +46,17 @@ class Controller:
         return np.append(move / max(1.0, np.abs(move).max()), gripper)
 
 
-def steady() -> Controller:
-    return Controller(0.003, 0.5)
+def precise() -> Controller:
+    return Controller(0.006, 0.45)
 
 
-def careless() -> Controller:
-    return Controller(0.014, 0.5)
+def loose() -> Controller:
+    return Controller(0.013, 0.3)
 
 
-def wild() -> Controller:
-    return Controller(0.024, 0.5)
+def rough() -> Controller:
+    return Controller(0.021, 0.55)
 
 
-def timid() -> Controller:
-    return Controller(0.016, 0.2)
+def erratic() -> Controller:
+    return Controller(0.036, 0.4)

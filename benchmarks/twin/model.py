@@ -1,90 +1,53 @@
-"""The stand-in's MuJoCo model, in the table's frame. Every value here is hidden from simbridge."""
+"""Build the MuJoCo model of a workspace, in the table's frame."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import mujoco
 import numpy as np
 import open3d as o3d
-import trimesh
 from scipy.spatial.transform import Rotation
 
+from benchmarks.twin.workspace import Item, Lighting, Workspace
 from reconstruct.assets.mesh_files import get_vertex_colors, read_link_meshes
-from reconstruct.core.transforms import look_at, make_pose, rotation_about_z
-from simbridge.demo import assets
-from simbridge.demo.ray_casting import TexturedSurface, merge_surfaces
-from simbridge.demo.tabletop import TABLE_SIZE_M, make_room, make_table
+from simbridge.demo.ray_casting import TexturedSurface
+from simbridge.demo.tabletop import TABLE_SIZE_M
+from simbridge.rendering.robot_meshes import get_visual_tree
 from simbridge.robots.model import PANDA
 
-TARGET, TARGET_SIZE = "box", np.array([0.08, 0.05, 0.11])
-# Each object's surfaces, its pose as scanned, and its mass.
-OBJECTS = {
-    TARGET: (assets.make_box(*TARGET_SIZE), make_pose(rotation_about_z(0.5), (0.03, -0.05, 0)), 0.22),
-    "can": (assets.make_can(), make_pose(rotation_about_z(2.0), (0.06, 0.17, 0)), 0.3),
-}
-TABLE_FROM_BASE = make_pose(rotation_about_z(0.06), (-0.47, -0.04, 0))
-TABLE_FRICTION, FINGER_FRICTION = 0.33, 0.7
-
 JOINTS = [f"panda_joint{number}" for number in range(1, 8)]
-STIFFNESS = np.array([2500.0, 2500, 2000, 2000, 600, 500, 300])
-LAGS_S = np.array([0.045, 0.05, 0.04, 0.045, 0.03, 0.035, 0.03])  # Damping over stiffness.
-JOINT_FRICTION = np.array([1.2, 1.5, 1.0, 1.2, 0.4, 0.3, 0.2])
-GRAVITY_COMPENSATION = 0.97  # The fraction of the arm's weight that its controller cancels.
-DELAY_S, TIME_STEP_S = 0.04, 1 / 600
+TIME_STEP_S = 1 / 600
 
-FIELDS_OF_VIEW = {"fixed": 48.0, "wrist": 65.0, "scanner": 46.0}  # From top to bottom, in degrees.
-MOUNTS = {
-    "fixed": look_at((0.42, -0.52, 0.62), (-0.08, -0.02, 0.17)),
-    "wrist": look_at((0.074, 0.003, -0.062), (0.0, 0.0, 0.075), up=(1.0, 0.0, 0.0)),
-}
-# Each camera's gains on light, and its gamma.
-RESPONSES = {"fixed": ((0.85, 0.7, 0.55), 2.0), "wrist": ((0.7, 0.8, 1.0), 2.5), "scanner": ((1, 1, 1), 2.2)}
-
-SCENERY, ROBOT, MARKER, SOLIDS = range(4)  # Groups of geoms.
-TRIANGLES_PER_M2 = 9000
+SCENERY, ROBOT, SOLIDS = range(3)  # Groups of geoms.
+TRIANGLES_PER_M2, MIN_PART_TRIANGLES = 9000, 100
 GL_FROM_CV = np.diag([1.0, -1.0, -1.0, 1.0])
 
+# MuJoCo computes light at vertices, so a large face is divided into cells this wide, or into the most cells.
+CELL_WIDTH_M, MAX_CELLS = 0.15, 6
 
-def build_model() -> mujoco.MjModel:
+
+def build_model(workspace: Workspace) -> mujoco.MjModel:
     spec = mujoco.MjSpec()
     spec.compiler.degree = False
     spec.option.timestep, spec.option.impratio = TIME_STEP_S, 10
-    spec.option.integrator, spec.option.cone = (
-        mujoco.mjtIntegrator.mjINT_IMPLICITFAST,
-        mujoco.mjtCone.mjCONE_ELLIPTIC,
-    )
-    spec.visual.quality.shadowsize, spec.visual.quality.offsamples = 768, 0
+    spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+    spec.option.cone = mujoco.mjtCone.mjCONE_ELLIPTIC
+    spec.option.enableflags |= mujoco.mjtEnableBit.mjENBL_SLEEP  # Resting objects then take no time.
     spec.stat.extent, spec.visual.map.znear, spec.visual.map.zfar = 1.0, 0.01, 8.0
-    spec.visual.headlight.ambient, spec.visual.headlight.diffuse = [0.55] * 3, [0] * 3
-    spec.visual.headlight.specular = [0] * 3
-    world, random = spec.worldbody, np.random.default_rng(7)
-    world.add_light(
-        pos=[-0.5, -0.6, 1.4],
-        dir=[0.5, 0.6, -1.4],
-        diffuse=[0.5] * 3,
-        specular=[0.1] * 3,
-        cutoff=40,
-        exponent=0,
-    )
-    _add_textured_surfaces(spec, world, make_table(random) + make_room(random))
+    _add_lights(spec, workspace.lighting)
+    world = spec.worldbody
+    _add_textured_surfaces(spec, world, [_subdivide(surface) for surface in workspace.scenery])
     half = [*np.divide(TABLE_SIZE_M, 2), 0.015]
     _add_collision_geom(
-        world, TABLE_FRICTION, type=mujoco.mjtGeom.mjGEOM_BOX, size=half, pos=[0, 0, -half[2]]
+        world, workspace.table_friction, type=mujoco.mjtGeom.mjGEOM_BOX, size=half, pos=[0, 0, -half[2]]
     )
-    for name, (surfaces, pose, mass) in OBJECTS.items():
-        body = world.add_body(name=name, **to_mujoco_pose(pose))
-        body.add_freejoint(name=name)
-        _add_textured_surfaces(spec, body, surfaces)
-        _add_collision_geom(
-            body, TABLE_FRICTION, mass=mass, **_add_mesh(spec, merge_surfaces(surfaces).vertices)
-        )
-    marker = world.add_body(name="marker", mocap=True)
-    _add_visual_geom(marker, MARKER, size=[0.012, 0, 0], rgba=[0.1, 0.9, 0.25, 1])
-    mounts = {"fixed": world, "wrist": _add_robot(spec), "scanner": world}
-    for name, body in mounts.items():
-        body.add_camera(
-            name=name, fovy=FIELDS_OF_VIEW[name], **to_mujoco_pose(MOUNTS.get(name, np.eye(4)) @ GL_FROM_CV)
-        )
+    for name, item in workspace.items.items():
+        _add_item(spec, name, item, workspace.table_friction)
+    hand = _add_robot(spec, workspace)
+    for name, camera in workspace.cameras.items():
+        pose = to_mujoco_pose(camera.mount_from_camera @ GL_FROM_CV)
+        (hand if name == "wrist" else world).add_camera(name=name, fovy=camera.field_of_view, **pose)
     return spec.compile()
 
 
@@ -92,13 +55,58 @@ def to_mujoco_pose(pose: np.ndarray) -> dict[str, np.ndarray]:
     return {"pos": pose[:3, 3], "quat": Rotation.from_matrix(pose[:3, :3]).as_quat(scalar_first=True)}
 
 
-def _add_robot(spec: mujoco.MjSpec) -> Any:
+def _add_lights(spec: mujoco.MjSpec, lighting: Lighting) -> None:
+    spec.visual.quality.shadowsize, spec.visual.quality.offsamples = 768, 0
+    spec.visual.map.shadowscale = 0.35  # The shadow map covers this share of the lamp's cone.
+    headlight = spec.visual.headlight
+    headlight.ambient, headlight.diffuse, headlight.specular = [lighting.ambient] * 3, [0] * 3, [0] * 3
+    spec.worldbody.add_light(
+        pos=lighting.lamp_position,
+        dir=np.array([-0.1, 0, 0]) - lighting.lamp_position,
+        diffuse=lighting.lamp_color,
+        specular=[0.1] * 3,
+        cutoff=80,
+        exponent=1.5,
+    )
+    spec.worldbody.add_light(
+        type=mujoco.mjtLightType.mjLIGHT_DIRECTIONAL,
+        dir=lighting.window_direction,
+        diffuse=lighting.window_color,
+        specular=[0] * 3,
+        castshadow=False,
+    )
+
+
+def _subdivide(face: TexturedSurface) -> TexturedSurface:
+    """Divide a rectangle into cells."""
+    (corner, right), (below, _) = face.grid
+    sides = np.linalg.norm([below - corner, right - corner], axis=1)
+    rows, columns = np.ceil(sides / CELL_WIDTH_M).clip(max=MAX_CELLS).astype(int) + 1
+    edges = np.linspace(face.grid[0], face.grid[1], rows)
+    return TexturedSurface(np.linspace(edges[:, 0], edges[:, 1], columns, axis=1), face.texture)
+
+
+def _add_item(spec: mujoco.MjSpec, name: str, item: Item, friction: float) -> None:
+    body = spec.worldbody.add_body(name=name, **to_mujoco_pose(item.pose))
+    body.add_freejoint(name=name)
+    _add_textured_surfaces(spec, body, item.surfaces)
+    volumes = np.prod([solid.size for solid in item.solids], axis=1)
+    for solid, mass in zip(item.solids, item.mass * volumes / volumes.sum(), strict=True):
+        x, y, z = np.divide(solid.size, 2)
+        shapes = {
+            "box": {"type": mujoco.mjtGeom.mjGEOM_BOX, "size": [x, y, z]},
+            "cylinder": {"type": mujoco.mjtGeom.mjGEOM_CYLINDER, "size": [x, z, 0]},
+        }
+        _add_collision_geom(body, friction, mass=mass, pos=[0, 0, solid.bottom + z], **shapes[solid.kind])
+
+
+def _add_robot(spec: mujoco.MjSpec, workspace: Workspace) -> Any:
     """Add the Panda, and return its end effector's body. Each link's URDF mass fills its convex hull."""
-    tree = PANDA.tree
-    bodies = {tree.base: spec.worldbody.add_body(name=tree.base, **to_mujoco_pose(TABLE_FROM_BASE))}
+    tree, motors = PANDA.tree, workspace.motors
+    bodies = {tree.base: spec.worldbody.add_body(name=tree.base, **to_mujoco_pose(workspace.table_from_base))}
     for name, joint in tree.joints.items():
         body = bodies[joint.parent].add_body(
-            name=joint.child, gravcomp=GRAVITY_COMPENSATION, **to_mujoco_pose(joint.parent_from_joint)
+            name=joint.child, gravcomp=motors.gravity_compensation, **to_mujoco_pose(joint.parent_from_joint)
         )
         bodies[joint.child] = body
         if name in JOINTS:
@@ -108,9 +116,9 @@ def _add_robot(spec: mujoco.MjSpec) -> Any:
                 axis=joint.axis,
                 range=[joint.low, joint.high],
                 armature=0.1,
-                frictionloss=JOINT_FRICTION[index],
+                frictionloss=motors.friction[index],
             )
-            _add_servo(spec, name, STIFFNESS[index], LAGS_S[index], joint.max_effort)
+            _add_servo(spec, name, motors.stiffness[index], motors.lags[index], joint.max_effort)
         elif joint.kind == "prismatic":
             body.add_joint(
                 name=name, type=mujoco.mjtJoint.mjJNT_SLIDE, axis=joint.axis, range=[0, 0.04], armature=0.3
@@ -123,29 +131,33 @@ def _add_robot(spec: mujoco.MjSpec) -> Any:
         solref=[0.005, 1],
     )
     for link, body in bodies.items():
-        for mesh in read_link_meshes(tree, link):
-            _add_visual_geom(
-                body,
-                ROBOT,
-                rgba=[*np.median(get_vertex_colors(mesh), axis=0), 1],
-                **_add_mesh(spec, *_decimate(mesh)),
-            )
+        for color, vertices, faces in _read_visual_parts(link):
+            rgba = [*workspace.robot_tint * color, 1]
+            _add_visual_geom(body, ROBOT, rgba=rgba, **_add_mesh(spec, vertices, faces))
         if hulls := read_link_meshes(tree, link, "collision") if link != tree.base else []:
             mass = float(tree.links[link].find("inertial/mass").get("value"))  # type: ignore[union-attr, arg-type]
             hull = _add_mesh(spec, np.vstack([mesh.vertices for mesh in hulls]))
-            _add_collision_geom(body, FINGER_FRICTION, mass=mass, contype=2, conaffinity=1, condim=4, **hull)
+            _add_collision_geom(
+                body, workspace.finger_friction, mass=mass, contype=2, conaffinity=1, condim=4, **hull
+            )
     return bodies[PANDA.tool_link]
 
 
-def _decimate(mesh: trimesh.Trimesh) -> tuple[np.ndarray, np.ndarray]:
-    """Reduce a mesh's triangle count, which determines the time of rendering on the CPU."""
-    whole = o3d.geometry.TriangleMesh(
-        o3d.utility.Vector3dVector(np.array(mesh.vertices)), o3d.utility.Vector3iVector(np.array(mesh.faces))
-    )
-    fewer = whole.merge_close_vertices(1e-6).simplify_quadric_decimation(
-        max(100, int(TRIANGLES_PER_M2 * mesh.area))
-    )
-    return np.asarray(fewer.vertices), np.asarray(fewer.triangles)
+@cache
+def _read_visual_parts(link: str) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Return the color, vertices and faces of each part of a link of the real Panda.
+
+    The parts are decimated, because their triangle count determines the time of rendering on the CPU.
+    """
+    tree, parts = get_visual_tree(PANDA), []
+    for mesh in read_link_meshes(tree, link) if link in tree.links else []:
+        vertices = o3d.utility.Vector3dVector(np.array(mesh.vertices))
+        whole = o3d.geometry.TriangleMesh(vertices, o3d.utility.Vector3iVector(np.array(mesh.faces)))
+        count = max(MIN_PART_TRIANGLES, int(TRIANGLES_PER_M2 * mesh.area))
+        fewer = whole.merge_close_vertices(1e-6).simplify_quadric_decimation(count)
+        color = np.median(get_vertex_colors(mesh), axis=0)
+        parts.append((color, np.asarray(fewer.vertices), np.asarray(fewer.triangles)))
+    return parts
 
 
 def _add_servo(spec: mujoco.MjSpec, joint: str, stiffness: float, lag: float, max_force: float) -> None:

@@ -46,7 +46,7 @@ def _sample_own_colors(mesh: trimesh.Trimesh) -> Texture:
 
 
 def _paint_mottled(mesh: trimesh.Trimesh, random: np.random.Generator, two_tone: bool) -> Texture:
-    color = np.divide(_sample_color(random), 255)
+    color = np.divide(sample_color(random), 255)
     waves = random.normal(0, 250, (3, 24))  # In radians per meter.
     axis = np.argmax(mesh.extents)
     border = random.uniform(-0.2, 0.2) * mesh.extents[axis] if two_tone else np.inf
@@ -60,8 +60,8 @@ def _paint_mottled(mesh: trimesh.Trimesh, random: np.random.Generator, two_tone:
 
 def _wrap_label(mesh: trimesh.Trimesh, random: np.random.Generator) -> Texture:
     across, along, up = np.argsort(mesh.extents)
-    label = _draw_label(
-        np.pi * mesh.extents[[across, along]].mean() / 2, mesh.extents[up], _sample_color(random), random
+    label = draw_label(
+        np.pi * mesh.extents[[across, along]].mean() / 2, mesh.extents[up], sample_color(random), random
     )
 
     def texture(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
@@ -76,9 +76,9 @@ def _wrap_label(mesh: trimesh.Trimesh, random: np.random.Generator) -> Texture:
 
 
 def _label_box(mesh: trimesh.Trimesh, random: np.random.Generator) -> Texture:
-    color = _sample_color(random)
+    color = sample_color(random)
     planes = [(1, 2), (0, 2), (0, 1)]
-    labels = [_draw_label(mesh.extents[right], mesh.extents[up], color, random) for right, up in planes]
+    labels = [draw_label(mesh.extents[right], mesh.extents[up], color, random) for right, up in planes]
 
     def texture(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
         shares = (points - mesh.bounds[0]) / mesh.extents
@@ -92,13 +92,13 @@ def _label_box(mesh: trimesh.Trimesh, random: np.random.Generator) -> Texture:
     return texture
 
 
-def _sample_color(random: np.random.Generator) -> tuple[int, ...]:
+def sample_color(random: np.random.Generator) -> tuple[int, ...]:
     hue = random.choice([0.0, 0.06, 0.14, 0.3, 0.58, 0.63]) + random.normal(0, 0.015)
     color = colorsys.hsv_to_rgb(hue % 1, random.uniform(0.55, 0.9), random.uniform(0.5, 0.92))
     return tuple(round(255 * channel) for channel in color)
 
 
-def _draw_label(
+def draw_label(
     width_m: float, height_m: float, color: tuple[int, ...], random: np.random.Generator
 ) -> np.ndarray:
     """Draw a band with a brand name, an oval picture, a panel of small print and a bar code."""
@@ -109,13 +109,13 @@ def _draw_label(
     def box(left: float, top: float, right: float, bottom: float) -> tuple[float, ...]:
         return left * width, top * height, right * width, bottom * height
 
-    band, lettering = (PAPER, color) if random.random() < 0.5 else (_sample_color(random), PAPER)
+    band, lettering = (PAPER, color) if random.random() < 0.5 else (sample_color(random), PAPER)
     draw.rectangle(box(0, random.choice([0, 0.1]), 1, 0.36), band)
     font = ImageFont.load_default(min(0.2 * width, 0.2 * height))
     draw.text((width / 2, 0.23 * height), random.choice(WORDS), lettering, font, "mm", stroke_width=2)
-    draw.ellipse(box(0.08, 0.42, 0.56, 0.74), _sample_color(random), PAPER, 2 * OVERSAMPLING)
+    draw.ellipse(box(0.08, 0.42, 0.56, 0.74), sample_color(random), PAPER, 2 * OVERSAMPLING)
     for x, y in random.uniform((0.16, 0.48), (0.38, 0.62), (5, 2)):
-        draw.ellipse(box(x, y, x + 0.1, y + 0.06), _sample_color(random))
+        draw.ellipse(box(x, y, x + 0.1, y + 0.06), sample_color(random))
     draw.rectangle(box(0.62, 0.44, 0.95, 0.9), PAPER)
     font = ImageFont.load_default(min(0.036 * width, 0.04 * height))
     for top in np.arange(0.46, 0.72, 0.045):
