@@ -21,6 +21,7 @@ GROUPS = {
         "near_views": "near_views",
         "flat_fill": "flat_fill",
         "antialiasing": "antialiasing",
+        "robot_appearance": "robot_appearance",
         "inpainting": "inpainting",
     },
     "scans": dict.fromkeys(["tracking", "disturbed", "long_scans"], "scans"),
@@ -109,8 +110,8 @@ DATA_FOLDERS = {
     "results": ["correlation"],
     "logs": ["real_logs"],
     "logs/droid": ["droid"],
-    "robot_views": ["robot_base"],
-    "robots": ["robot_base", "real_logs", "small_arm"],
+    "robot_views": ["robot_base", "robot_appearance"],
+    "robots": ["robot_base", "robot_appearance", "real_logs", "small_arm"],
 }
 PACKAGES = ("torch", "numpy", "gsplat", "cuda-core", "pybullet", "open3d", "open3d-cpu")
 
