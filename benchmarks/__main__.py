@@ -59,7 +59,8 @@ GROUPS = {
         "planted_faults": "planted_faults",
     },
     "trials": {"grasps": "trials.grasps", "pushes": "trials.pushes"},
-    "twin": dict.fromkeys(["twin_rehearsal", "twin"], "twin.study"),
+    "twin": {"twin": "twin.study"},
+    "rehearsal": {"twin_rehearsal": "twin.study"},
     "batches": {
         "killed_batch": "killed_batch",
         "second_worker": "workers",

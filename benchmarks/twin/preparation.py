@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import shapely
 
 from benchmarks.product import RefusalError, run_simbridge
 from benchmarks.records import read_record, update_record
@@ -16,7 +17,9 @@ from benchmarks.twin.workspace import TARGET, Workspace
 from reconstruct.core.transforms import invert
 from reconstruct.scene.reader import read_manifest
 
+BUILT_SCENE = "built"  # The folder of the scene before any correction.
 CAMERA_SIZE_PX = 224
+MAX_OBJECT_OFFSET_M = 0.01  # A built object that stands farther from every true one does not exist.
 
 
 class Step(NamedTuple):
@@ -30,7 +33,7 @@ def prepare_scene(world: StandIn, quality: str, out: Path) -> tuple[Path, dict[s
     make_once(out / "scan", partial(recordings.write_scan, world))
     make_once(out / "empty-scan", partial(recordings.write_scan, world, is_empty=True))
     make_once(out / "views", partial(recordings.write_views, world))
-    built = out / "built"
+    built = out / BUILT_SCENE
     if not built.exists():
         run_simbridge("build", out / "scan", "-o", built, "--quality", quality)
     return apply_steps(built, _list_steps(world, out), out / "steps")
@@ -72,6 +75,15 @@ def locate_object(workspace: Workspace, scene: Path, name: str) -> np.ndarray:
     return invert(scene_from_target) @ entry.scene_from_object
 
 
+def list_false_objects(workspace: Workspace, scene: Path) -> list[str]:
+    """Return the scene's objects that a user would delete, because nothing stands there."""
+    occupied = shapely.union_all([item.footprint for item in workspace.items.values()])
+    names = [entry.name for entry in read_manifest(scene).objects]
+    poses = (workspace.items[TARGET].pose @ locate_object(workspace, scene, name) for name in names)
+    distances = [occupied.distance(shapely.Point(pose[:2, 3])) for pose in poses]
+    return [name for name, distance in zip(names, distances, strict=True) if distance > MAX_OBJECT_OFFSET_M]
+
+
 def _list_steps(world: StandIn, out: Path) -> list[Step]:
     workspace, views = world.workspace, out / "views"
 
@@ -79,11 +91,14 @@ def _list_steps(world: StandIn, out: Path) -> list[Step]:
         (out / "corrections.toml").write_text(corrections)
         run_simbridge("edit", scene, out / "corrections.toml")
 
-    def name_and_weigh_target(scene: Path) -> None:
+    def correct_objects(scene: Path) -> None:
+        """Name and weigh the target, and drop the false objects."""
         names = [entry.name for entry in read_manifest(scene).objects]
         distances = [np.linalg.norm(locate_object(workspace, scene, name)[:3, 3]) for name in names]
-        mass = workspace.items[TARGET].mass
-        edit(scene, f'[objects.{names[np.argmin(distances)]}]\nname = "{TARGET}"\nmass = {mass:.3f}\n')
+        target = f'[objects.{names[np.argmin(distances)]}]\nname = "{TARGET}"\n'
+        target += f"mass = {workspace.items[TARGET].mass:.3f}\n"
+        drops = [f"[objects.{name}]\ndrop = true\n" for name in list_false_objects(workspace, scene)]
+        edit(scene, target + "".join(drops))
 
     def calibrate_robot(scene: Path) -> None:
         options = "--robot", "panda", "--joints", views / "robot.csv", "--scene", scene
@@ -114,7 +129,7 @@ def _list_steps(world: StandIn, out: Path) -> list[Step]:
 
     size = "--size", CAMERA_SIZE_PX
     return [
-        Step("target", name_and_weigh_target),
+        Step("objects", correct_objects),
         Step(
             "empty-table", partial(edit, corrections='[background]\nscan = "empty-scan"\n'), is_optional=True
         ),

@@ -19,7 +19,7 @@ from benchmarks.records import read_record, update_record
 from benchmarks.success_rates import read_rows
 from benchmarks.timing import Rows
 from benchmarks.twin import analysis
-from benchmarks.twin.preparation import locate_object, prepare_scene
+from benchmarks.twin.preparation import BUILT_SCENE, list_false_objects, locate_object, prepare_scene
 from benchmarks.twin.protocol import (
     ACTION_CHUNK,
     BLIND,
@@ -35,6 +35,7 @@ from benchmarks.twin.workspace import TARGET, sample_workspace
 from reconstruct.core.transforms import invert, make_pose, rotation_about_z
 from reconstruct.runtime.hashing import hash_file, hash_value
 from reconstruct.runtime.progress import track
+from reconstruct.scene.reader import read_manifest
 from simbridge.core.poses import compute_heading
 from simbridge.policies.loaders import open_policy
 from simbridge.tables.writing import write_csv
@@ -56,13 +57,19 @@ def twin_rehearsal(data: Path, out: Path) -> Rows:
 def run_study(protocol: Protocol, out: Path) -> Rows:
     yield analysis.COLUMNS
     versions = register_run(protocol, out)
-    with closing(StandIn(sample_workspace(protocol.seed))) as world:
+    workspace = sample_workspace(protocol.seed)
+    with closing(StandIn(workspace)) as world:
         scene, refusals = prepare_scene(world, protocol.quality, out)
         sources = _train_policies(protocol, scene, out) | SCRIPTED_POLICIES
         simulated = _evaluate_policies(protocol, scene, sources, out)
-        target_from_object = locate_object(world.workspace, scene, TARGET)
+        target_from_object = locate_object(workspace, scene, TARGET)
         real = run_trials(world, simulated, sources, target_from_object, out / "real.csv")
     yield from analysis.compare_sides(simulated, real)
+    built, dropped = (
+        read_manifest(out / BUILT_SCENE).objects,
+        list_false_objects(workspace, out / BUILT_SCENE),
+    )
+    yield ["Objects built", str(len(built)), f"{len(workspace.items)} true ones", f"{len(dropped)} dropped"]
     for step, reason in refusals.items():
         yield [f"The step `{step}`", reason, "", "Refused"]
     if versions > 1:
