@@ -6,7 +6,7 @@ import numpy as np
 
 from cuda_kernels.gaussians import Gaussians
 from reconstruct.runtime.progress import report_if_slow
-from reconstruct.scene.manifest import Manifest
+from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.scene.splat_operations import compute_splat_axes
 from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.writer import write_fill
@@ -18,7 +18,7 @@ CLEARANCE_M = 0.15  # Beyond a camera, which randomization moves, and around the
 BASE_LIFT_M = 0.01  # The surface on which a robot or an object stands is not in its way.
 SIGHT_HEIGHT_M = 0.15  # Lines of sight end this far above the workspace.
 ARM_HEIGHT_M = 0.6
-BLOCKING_SIGMAS = 1.5
+BLOCKING_SIGMAS, VEILING_SIGMAS = 1.5, 4.0
 
 
 def change_fill(folder: Path, manifest: Manifest, is_wanted: bool) -> Manifest:
@@ -54,7 +54,8 @@ def clear_fill(folder: Path, manifest: Manifest) -> Manifest:
     target = np.array([*manifest.workspace.center()[:2], SIGHT_HEIGHT_M])
     starts = np.vstack([points, points])
     ends = np.vstack([np.broadcast_to(target, points.shape), points + np.array([0, 0, ARM_HEIGHT_M])])
-    return remake_fill(folder, manifest) if _blocks_any(fill, starts, ends) else manifest
+    is_in_the_way = _blocks_any(fill, starts, ends) or _veils_any(fill, manifest.cameras)
+    return remake_fill(folder, manifest) if is_in_the_way else manifest
 
 
 def _list_occupied_points(manifest: Manifest) -> np.ndarray:
@@ -66,6 +67,13 @@ def _list_occupied_points(manifest: Manifest) -> np.ndarray:
     behind = points + CLEARANCE_M * outward / np.linalg.norm(outward, axis=1, keepdims=True).clip(1e-6)
     objects = np.reshape([entry.scene_from_object for entry in manifest.objects], (-1, 4, 4))[:, :3, 3]
     return np.asarray(np.vstack([points, behind, objects]) + np.array([0, 0, BASE_LIFT_M]))
+
+
+def _veils_any(discs: Gaussians, cameras: list[Camera]) -> bool:
+    """Tell whether a disc is so near a fixed camera that it would be spread over the image."""
+    eyes = np.reshape([camera.mount_from_camera for camera in cameras if camera.mount == "scene"], (-1, 4, 4))
+    gaps = np.linalg.norm(discs.means.numpy() - eyes[:, None, :3, 3], axis=2)
+    return bool((gaps < VEILING_SIGMAS * np.exp(discs.log_scales.numpy().max(axis=1))).any())
 
 
 def _blocks_any(discs: Gaussians, starts: np.ndarray, ends: np.ndarray) -> bool:

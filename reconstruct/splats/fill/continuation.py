@@ -3,6 +3,7 @@
 import cv2
 import numpy as np
 from scipy import ndimage
+from scipy.spatial import KDTree
 
 from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.rasterize import render
@@ -17,7 +18,7 @@ from reconstruct.splats.push_pull import extend_colors
 # The plane's splats are rendered from straight ahead into a square image, the orthophoto.
 ORTHOPHOTO_SIDE_PX = 384
 THICKNESS_SHARE = 0.03  # Splats this near belong to the plane, as a share of their distance from the cameras.
-MIN_SEEN_OPACITY, MIN_SOLID_OPACITY = 0.8, 0.97
+MIN_SEEN_OPACITY, MIN_SOLID_OPACITY = 0.8, 0.93
 OPENING_PX = 7  # Anything thinner is a fringe, or the section of something that crosses the plane.
 
 EDGE_BEARINGS_RAD = np.radians(np.arange(0, 360, 2))
@@ -33,6 +34,9 @@ MAX_PATCH_CONTRAST_QUANTILE = 0.6  # Patches with more contrast show marks and t
 MAX_TILE_ASPECT = 4.0
 TEXTURE_GAIN = 1.4  # Overlapping discs average their colors, which this offsets.
 GRAIN_SIGMA = 0.024  # Random brightness, which stands for texture too fine for the tiles.
+
+SEEN_POINT_STRIDE, DEPTH_NEIGHBORS = 5, 24
+SINKING_RANGE_SIGMAS = (2.0, 7.0)  # Between these distances from the seen part, tiles rise into the plane.
 
 
 class SeenPlane:
@@ -56,11 +60,11 @@ class SeenPlane:
         self.edges = self._find_edges() if self.area else np.zeros((0, 3))
 
     def continue_within(
-        self, bounds: np.ndarray, eye: np.ndarray, angle: float, rng: np.random.Generator
+        self, bounds: np.ndarray, eyes: np.ndarray, angle: float, rng: np.random.Generator
     ) -> Gaussians:
         """Return splats for the unseen part of the plane inside the half-planes `bounds`.
 
-        Each subtends about `angle` radians at `eye`. None lies where the scan saw through the plane.
+        Each subtends about `angle` radians at `eyes[0]`. None lies where the scan saw through the plane.
         """
         interior = _erode(self._seen, OPENING_PX)
         interior = interior if interior.any() else self._seen
@@ -68,7 +72,7 @@ class SeenPlane:
         detail = (self._color - shading) * interior[..., None]
         sources = _list_patch_sources(detail, interior)
         grain = _measure_grain(detail, sources)
-        tiles = tile_plane(self.scene_from_plane, bounds, eye, angle, *grain).trim(bounds)
+        tiles = tile_plane(self.scene_from_plane, bounds, eyes, angle, *grain).trim(bounds)
         tiles = tiles.select(self._find_needed(tiles))
 
         pixels = self._to_pixels(tiles.places)
@@ -79,9 +83,23 @@ class SeenPlane:
         colors = nearness * _sample(shading, pixels) + (1 - nearness) * median
         colors += TEXTURE_GAIN * _copy_patches(detail, sources, pixels, rng)
         colors += rng.normal(0, GRAIN_SIGMA, (len(pixels), 1))
-        # Splats are blended in the order of their centers, so a level disc would overlap its seen neighbors.
-        sigmas = SIGMA_PER_SIDE * tiles.sides
-        return tiles.to_splats(colors, sigmas * (1.5 - gaps * self._pixel / (6 * sigmas)).clip(0, 1))
+        return tiles.to_splats(colors, self._choose_depths(tiles))
+
+    def _choose_depths(self, tiles: Tiles) -> np.ndarray:
+        """Return how far behind the plane each tile lies, so that it is drawn after the seen surface near it.
+
+        That surface is not exactly flat, and splats are blended in the order of their centers.
+        """
+        points = self._coverage.points[::SEEN_POINT_STRIDE]
+        local = transform_points(invert(self.scene_from_plane), points)
+        ranges = np.linalg.norm(points - self._coverage.eyes.mean(axis=0), axis=1)
+        local = local[np.abs(local[:, 2]) < 2 * THICKNESS_SHARE * ranges]
+        if len(local) < DEPTH_NEIGHBORS:
+            return np.zeros(len(tiles.sides))
+        gaps, nearest = KDTree(local[:, :2]).query(tiles.places, DEPTH_NEIGHBORS)
+        sigmas = SIGMA_PER_SIDE * tiles.sides * np.sqrt(tiles.aspect)
+        nearness = np.interp(gaps[:, 0] / sigmas, SINKING_RANGE_SIGMAS, (1, 0))
+        return np.asarray(nearness * (sigmas - np.quantile(local[nearest, 2], 0.1, axis=1).clip(max=0)))
 
     def _render_orthophoto(self, members: Gaussians) -> tuple[np.ndarray, np.ndarray]:
         side = ORTHOPHOTO_SIDE_PX

@@ -22,7 +22,7 @@ CLEARANCE_M = 1.0  # From the cameras and the robot's base.
 MARGIN_SHARE = 0.1  # The box is this much farther away than the farthest seen point.
 
 # The angles that tiles subtend. Cameras seldom see the ceiling, and see the bottom only if it is the floor.
-WALL_TILE_RAD, FLOOR_TILE_RAD, COARSE_TILE_RAD = 0.052, 0.04, 0.2
+WALL_TILE_RAD, FLOOR_TILE_RAD, COARSE_TILE_RAD = 0.052, 0.04, 0.12
 
 PANORAMA_CELL_RAD = 0.04
 PANORAMA_NEIGHBORS = 12
@@ -95,7 +95,7 @@ def make_enclosure(
     floor_height: float | None,
     around: Panorama,
     below: Panorama,
-    eye: np.ndarray,
+    eyes: np.ndarray,
     rng: np.random.Generator,
 ) -> Gaussians:
     """Return the splats of the box's faces. Without a `floor_height`, its bottom is the room's floor."""
@@ -104,7 +104,7 @@ def make_enclosure(
     palette = np.vstack([around.colors, below.typical, 0.6 * light])
 
     def tile(face: np.ndarray, angle: float) -> Tiles:
-        return tile_plane(face, intersect_half_spaces(face, box.faces), eye, angle)
+        return tile_plane(face, intersect_half_spaces(face, box.faces), eyes, angle)
 
     def finish(tiles: Tiles, colors: np.ndarray, panorama: Panorama) -> Gaussians:
         bounds = intersect_half_spaces(tiles.scene_from_plane, box.faces)

@@ -21,7 +21,7 @@ TABLE_EXTENSION_M = 0.6  # Where no edge was seen, a table ends this far beyond 
 MAX_TABLE_AREA_M2 = 5.0  # A larger support is the floor.
 MAX_SEAT_DROP_M = 0.5
 LEVEL_BAND_DEPTHS = 0.1  # Points this near a level plane are not used for walls or their colors.
-BACKING_DEPTH_M = 0.15  # The least distance from the floor to the enclosure's bottom.
+BACKING_DEPTH_M = 0.6  # The least distance from the floor to the enclosure's bottom.
 SUPPORT_CLEARANCE_M = 0.15  # Around a camera or a robot's base that is lower than the support.
 MIN_CLEARED_DEPTH_M = 0.02
 
@@ -61,7 +61,7 @@ def fill_unseen(
         plane: SeenPlane, edges: np.ndarray, others: list[np.ndarray], angle: float
     ) -> Gaussians:
         bounds = np.vstack([edges, intersect_half_spaces(plane.scene_from_plane, [*box.faces, *others])])
-        return plane.continue_within(bounds, eye, angle, rng)
+        return plane.continue_within(bounds, inside, angle, rng)
 
     ground = [] if floor is None else [floor.scene_from_plane]
     parts = [continue_plane(wall, wall.edges, wall_poses + ground, WALL_TILE_RAD) for wall in walls]
@@ -80,7 +80,7 @@ def fill_unseen(
     center = coverage.eyes.mean(axis=0)
     around = Panorama(points[is_around], coverage.colors[is_around], center, gray)
     below = Panorama(points[is_below], coverage.colors[is_below], center, 0.7 * gray)
-    parts.append(make_enclosure(box, floor_height, around, below, eye, rng))
+    parts.append(make_enclosure(box, floor_height, around, below, inside, rng))
     return concatenate(parts).mark_inferred().to(background.device)
 
 

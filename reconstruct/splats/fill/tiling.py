@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
 from cuda_kernels.gaussians import Gaussians
@@ -16,6 +17,8 @@ TILE_OPACITY = 0.99
 EDGE_INSET_SIGMAS = 1.3  # A row of discs is half opaque at this distance from its centers.
 SLANT_EXPONENT = 0.4  # Tiles seen at a slant are larger. At 0.5, all would subtend the same solid angle.
 MIN_EYE_HEIGHT_M = 0.2
+# The rasterizer spreads a splat beside a camera over the whole image, unless it is a few sigmas away.
+MAX_TILE_RAD = 0.25
 QUADRANTS = np.array([(-1, -1), (1, -1), (-1, 1), (1, 1)]) / 4
 
 
@@ -42,11 +45,12 @@ class Tiles:
     def select(self, mask: np.ndarray) -> Self:
         return replace(self, places=self.places[mask], sides=self.sides[mask])
 
-    def subdivide(self, bounds: np.ndarray, eye: np.ndarray, angle: float) -> Self:
-        """Split the tiles as a quadtree, until each subtends about `angle` radians at `eye`.
+    def subdivide(self, bounds: np.ndarray, eyes: np.ndarray, angle: float) -> Self:
+        """Split the tiles as a quadtree, until each subtends about `angle` radians at `eyes[0]`.
 
         `bounds` holds rows (a, b, c) of half-planes a x + b y <= c. Tiles wholly outside one are dropped.
         """
+        eye, cameras = eyes[0], KDTree(eyes)
         height = _measure_height(self.scene_from_plane, eye)
         places, sides, tiles = [], [], self
         while len(tiles.sides):
@@ -54,6 +58,8 @@ class Tiles:
             tiles = tiles.select((tiles.places @ bounds[:, :2].T - reach < bounds[:, 2]).all(axis=1))
             ranges = (np.linalg.norm(tiles.points - eye, axis=1) - tiles.sides).clip(height)
             is_small = tiles.sides < np.sqrt(2) * angle * ranges * (ranges / height) ** SLANT_EXPONENT
+            gaps = cameras.query(tiles.points)[0].clip(MIN_EYE_HEIGHT_M / 2)
+            is_small &= tiles.sides * np.sqrt(self.aspect) < MAX_TILE_RAD * gaps
             places.append(tiles.places[is_small])
             sides.append(tiles.sides[is_small])
             tiles = tiles.select(~is_small)
@@ -85,17 +91,21 @@ class Tiles:
 def tile_plane(
     scene_from_plane: np.ndarray,
     bounds: np.ndarray,
-    eye: np.ndarray,
+    eyes: np.ndarray,
     angle: float,
     direction: float = 0.0,
     aspect: float = 1.0,
 ) -> Tiles:
-    """Cover the polygon inside the half-planes `bounds` with tiles that subtend about `angle` at `eye`."""
+    """Cover the polygon inside the half-planes `bounds` with tiles that subtend about `angle` radians.
+
+    The angle holds for the first of the (N, 3) `eyes`. The others are further places where a camera may be.
+    """
+    eye = eyes[0]
     foot = transform_points(invert(scene_from_plane), eye)
     # The root is so much larger than the tiles under the eye that those get exactly the size asked for.
     side = angle * _measure_height(scene_from_plane, eye) * 2**20
     root = Tiles(scene_from_plane, foot[None, :2], np.array([side]), direction, aspect)
-    return root.subdivide(bounds, eye, angle)
+    return root.subdivide(bounds, eyes, angle)
 
 
 def _measure_height(scene_from_plane: np.ndarray, eye: np.ndarray) -> float:

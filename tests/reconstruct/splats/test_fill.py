@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -88,6 +90,16 @@ def test_a_wall_continues_unless_something_must_stand_behind_it(scanned, fill):
     assert color.mean(axis=(0, 1)) == pytest.approx(WALL, abs=0.05)
     cleared = fill_unseen(scanned, VIEWPOINTS, np.zeros(3), np.array([(0, 3.0, 1.0)]))
     assert probe(cleared, (0, 0, 1), (0, 1, 1))[1] > 3.5
+
+
+def test_a_support_without_a_seen_edge_is_the_floor_and_nothing_veils_it():
+    table = make_sheet((-0.5, 0.8), (-0.5, 0.5), 0, 0.012, WOOD)
+    fill = fill_unseen(table, VIEWPOINTS, np.zeros(3), NOTHING)
+    assert probe(fill, (-1.5, 0, 0.5), (-1.5, 0, 0))[1] == pytest.approx(0.5, abs=0.01)
+    white = replace(fill, sh_dc=torch.full_like(fill.sh_dc, 10.0))
+    for eye in ((-0.5, -0.2, 0.5), (0.1, 0.1, 0.1), (0.7, 0.3, 0.4)):
+        color = probe(concatenate([table, white]), eye, (0, 0, 0))[0]
+        assert np.abs(color - WOOD).max() < 0.06
 
 
 def test_the_fill_repeats(scanned, fill):
