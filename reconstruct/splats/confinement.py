@@ -14,7 +14,7 @@ from scipy.spatial.transform import Rotation
 from cuda_kernels.gaussians import SH_DC, Gaussians
 from reconstruct.scene.splat_operations import get_splat_colors
 from reconstruct.splats.object_surface import ObjectSurface, normalize_rows
-from reconstruct.splats.observation import FOOT_VOXELS, resembles_backdrop
+from reconstruct.splats.observation import FOOT_VOXELS, MIN_TOP_COSINE, resembles_backdrop
 
 MAX_GAP_VOXELS = 4.0  # How far from the surface a splat's center may lie.
 MAX_OVERHANG_VOXELS, RIM_SIGMAS = 1.0, 2.0  # How much farther its rim may.
@@ -26,7 +26,7 @@ SHRINK_ROUNDS, SHRINK_FACTOR = 8, 0.75
 MAX_SEEN_GAP_VOXELS, RIM_STEPS = 2.5, 1
 # A blend is 0 at the object's color and 1 at the backdrop's. The spread is its angle off that line.
 MIN_BLEND, MAX_BLEND, BLEND_SPREAD = 0.4, 2.5, 0.3
-FADE_LOGITS = 2.5
+FADE_LOGITS, RETREAT_VOXELS = 2.5, 0.6
 MAX_VIEW_DEPENDENCE = 0.06  # The RMS change in color over all directions.
 # How far in RGB a guess may stray, and a trained splat at the foot or on its way to the backdrop's color.
 MAX_TRAINED_MISMATCH, MAX_GUESSED_MISMATCH = 0.12, 0.05
@@ -90,10 +90,17 @@ def confine_splats(splats: Gaussians, appearance: Appearance) -> Gaussians:
     factors = np.minimum(np.minimum(limits / 4, MAX_VIEW_DEPENDENCE) / (variations + 1e-9), 1)
     tensor = splats.means.new_tensor
     sh_dc = splats.sh_dc - tensor(excess[:, None] * errors / SH_DC)
-    # A splat that training pulls toward the backdrop's color stands in front of the backdrop, and fades.
-    logits = splats.opacity_logits - tensor(FADE_LOGITS * (is_foreign & (excess > 0)))
-    sh_rest = splats.sh_rest * tensor(factors)[:, None, None]
-    return replace(splats, opacity_logits=logits, sh_dc=sh_dc, sh_rest=sh_rest)
+    # A splat that training pulls toward the backdrop's color stands in front of the backdrop. It fades,
+    # except that a guessed wall moves inward, which leaves no hole.
+    is_stray, normals = is_foreign & (excess > 0), appearance.surface.normals[rows]
+    retreats = is_stray & is_guess & (np.abs(normals[:, 2]) < MIN_TOP_COSINE)
+    return replace(
+        splats,
+        means=splats.means - tensor(RETREAT_VOXELS * appearance.surface.voxel * retreats[:, None] * normals),
+        opacity_logits=splats.opacity_logits - tensor(FADE_LOGITS * (is_stray & ~retreats)),
+        sh_dc=sh_dc,
+        sh_rest=splats.sh_rest * tensor(factors)[:, None, None],
+    )
 
 
 def is_at_foot(points: np.ndarray, surface: ObjectSurface) -> np.ndarray:
@@ -144,7 +151,7 @@ def _shrink_to_fit(
     headroom = centers[:, 2] - surface.points[:, 2].min() + overhang
     sigmas = np.minimum(sigmas, headroom / (RIM_SIGMAS * np.abs(axes[:, 2]) + 1e-9))
     sigmas = np.minimum(sigmas, max(np.ptp(surface.points, axis=0).max() / 8, surface.spacing))
-    limits = np.hypot(np.maximum(overhang, gaps + overhang / 2), surface.spacing / 2)
+    limits = np.hypot(np.maximum(overhang, gaps + overhang), surface.spacing / 2)
     rows = np.arange(len(sigmas))
     for _ in range(SHRINK_ROUNDS):
         rows = rows[RIM_SIGMAS * sigmas[rows] > 1.5 * overhang]

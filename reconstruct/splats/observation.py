@@ -27,7 +27,8 @@ BACKDROP_SHADE_RANGE = (0.7, 1.1)
 BACKDROP_VIEWS = 4
 # The foot of a wall shows the contact shadow and the support's reflection.
 FOOT_VOXELS, MIN_TOP_COSINE = 1.5, 0.8
-INSET_STEPS_VOXELS = np.array([0.0, 0.6, 1.2, 1.8, 2.5, 3.2, 4.0])
+INSET_STEPS_VOXELS = np.array([0.0, 0.6, 1.2, 1.8, 2.5, 3.3])
+DISC_REACH_VOXELS = 0.5  # A disc shows this far outside its plane, after it is blurred and tilted.
 MAX_CONTRADICTING_SHARE = 0.2  # Poses have errors, so some views may show a true point beyond the outline.
 COVERING_SPLATS = 16
 
@@ -48,28 +49,31 @@ class Coverage(NamedTuple):
 
 
 def observe_from_cameras(
-    splats: Gaussians, surfaces: Sequence[ObjectSurface], cameras: Sequence[ScanCamera]
+    splats: Gaussians, owners: np.ndarray, surfaces: Sequence[ObjectSurface], cameras: Sequence[ScanCamera]
 ) -> tuple[list[Observation], np.ndarray]:
     """Return what the cameras saw of each surface, and how visible each splat is.
 
     A splat's visibility is the number of whole, frontal views of it that its pixels add up to.
-    `splats` are the whole scene's. Their renders stand in for the photos, because they have one exposure and
+    `splats` are the whole scene's, and `owners` is i + 1 for those on surface i.
+    Their renders stand in for the photos, because they have one exposure and
     agree with the splats that stay.
     """
     discs = [make_disc_splats(s.points, s.normals, 0 * s.points, 0.6 * s.spacing) for s in surfaces]
-    owners = np.repeat(np.arange(1, len(discs) + 1), [len(part) for part in discs])
+    labels = np.repeat(np.arange(1, len(discs) + 1), [len(part) for part in discs])
     shapes = concatenate(discs).to(splats.device)
     tallies, shown = [_Tally(surface) for surface in surfaces], np.zeros(len(splats))
     means = splats.means.cpu().numpy()
     for camera in _choose_cameras(cameras):
         camera = camera.resize(min(MAX_VIEW_SIDE_PX, max(camera.shape)))
         intrinsics, pose = camera.intrinsics, camera.world_from_camera
-        outlines, scene = camera.render(shapes, owners), camera.render(splats)
+        outlines, scene = camera.render(shapes, labels), camera.render(splats, owners)
         zeros = torch.zeros_like(scene.opacity)
         weights = render_backward(scene, torch.zeros_like(scene.color), zeros, zeros).weights.cpu().numpy()
         shown += weights * ((means - pose[:3, 3]) @ pose[:3, 2] / intrinsics[0, 0]) ** 2
         color = (scene.color[0] / scene.opacity[0].clamp(min=0.5)).permute(1, 2, 0).cpu().numpy().clip(0, 1)
         depth, shape_depth, ids = (x[0].cpu().numpy() for x in (scene.depth, outlines.depth, outlines.ids))
+        # Where a shape is too small, the object's splats reach beyond it.
+        ids = np.where(ids > 0, ids, scene.ids[0].cpu().numpy())
         for owner, tally in enumerate(tallies, start=1):
             tally.add_view(_Images(color, depth, shape_depth, ids == owner), intrinsics, pose)
     areas = 2 * np.pi * (splats.log_scales.sum(dim=1) - splats.log_scales.amin(dim=1)).exp()
@@ -129,7 +133,7 @@ class _Images(NamedTuple):
     color: np.ndarray  # (H, W, 3), of the scene's splats
     depth: np.ndarray  # (H, W), of the scene's splats
     shape_depth: np.ndarray  # (H, W), of all objects' surfaces
-    mask: np.ndarray  # (H, W) bool: where this object's surface is the nearest of those
+    mask: np.ndarray  # (H, W) bool: where this object's surface is the nearest of those, or its splats show
 
 
 def _choose_cameras(cameras: Sequence[ScanCamera]) -> list[ScanCamera]:
@@ -192,10 +196,11 @@ class _Tally:
         heights = surface.points[:, 2] - surface.points[:, 2].min()
         at_foot = (heights < FOOT_VOXELS * surface.voxel) & (surface.normals[:, 2] < MIN_TOP_COSINE)
         is_beyond = self._beyond_outline > MAX_CONTRADICTING_SHARE * self._near_outline
-        steps = np.logical_and.accumulate(is_beyond[:-1]).sum(axis=0)
-        insets = surface.smooth(surface.voxel * INSET_STEPS_VOXELS[steps, None])[:, 0]
-        # Moving up does not bring an underside that is too wide into the silhouettes.
-        insets[(steps > 0) & (surface.normals[:, 2] < -MIN_TOP_COSINE) & (heights < surface.voxel)] = np.inf
+        steps = np.logical_and.accumulate(is_beyond).sum(axis=0)
+        insets = INSET_STEPS_VOXELS[steps.clip(max=len(is_beyond) - 1)] + DISC_REACH_VOXELS * (steps > 0)
+        insets = surface.smooth(surface.voxel * insets[:, None])[:, 0]
+        # Moving along the normal does not bring a top or an underside that is too wide into the silhouettes.
+        insets[(steps > len(is_beyond) // 2) & (np.abs(surface.normals[:, 2]) > MIN_TOP_COSINE)] = np.inf
         colors = self._colors / np.maximum(self._weights, 1e-12)[:, None]
         seen = (self._weights > 0) & ~at_foot & (steps < 3)
         return Observation(colors, seen, insets, self._backdrops.reshape(len(surface), -1, 3))
@@ -235,6 +240,8 @@ def _classify_pixels(images: _Images, voxel_px: float) -> _Regions:
     # A thin part has no pixels beyond the band, so its middle stands for it.
     inner = mask & (depths >= np.minimum(reach, 0.7 * ndimage.maximum_filter(depths, 2 * margin + 1)))
     beyond[band] = resembles_backdrop(color[is_near], average_near(inner), backdrops[band])
+    # Within the object, a part in the backdrop's color is only that.
+    beyond[window] = ndimage.binary_propagation(~mask, mask=beyond[window] | ~mask) & mask
     blurred = ndimage.binary_dilation(beyond[window], iterations=max(round(OUTLINE_VOXELS * voxel_px / 2), 1))
     own[window] = mask & (depths > OUTLINE_VOXELS * voxel_px) & ~blurred
     return _Regions(band, own, beyond, backdrops)

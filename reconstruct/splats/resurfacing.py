@@ -30,9 +30,20 @@ SHADE_RANGE = (0.8, 1.15)
 RIM_STEPS = 2
 
 GUESS_DEPTH_VOXELS, LINING_DEPTH_VOXELS = 0.3, 0.75
-SIGMA_PER_SPACING, DISC_OPACITY = 0.7, 0.95
+SIGMA_PER_SPACING, DISC_OPACITY = 0.7, 0.98
 MERGED_SPACINGS = 2  # Where the surface is flat and plain, one disc covers this many samples each way.
 MIN_FLAT_COSINE, MAX_PLAIN_DEVIATION = 0.97, 0.015
+
+
+def complete_appearance(splats: Gaussians, surface: ObjectSurface, observation: Observation) -> Appearance:
+    """Return the colors of an object's whole surface. Its `splats` stand in if no part was seen clearly."""
+    colors, seen, insets, backdrops = observation
+    seen = seen & (surface.adjacency @ seen >= MIN_SEEN_NEIGHBORS)  # Specks of seen surface are mistakes.
+    if seen.mean() < MIN_SEEN_SHARE:  # The object is too thin or too far away to have pixels of its own.
+        colors, opacities, _ = measure_coverage(splats, surface)
+        seen = opacities >= min(MIN_SEEN_OPACITY, opacities.max())
+    oversized = surface.dilate(insets > GUESS_DEPTH_VOXELS * surface.voxel, RIM_STEPS)
+    return Appearance(surface, complete_texture(surface, colors, seen), seen, backdrops, oversized)
 
 
 def resurface_object(
@@ -40,7 +51,7 @@ def resurface_object(
     surface: ObjectSurface,
     observation: Observation,
     visibilities: np.ndarray | float = np.inf,
-) -> tuple[Gaussians, Appearance]:
+) -> Gaussians:
     """Make an object opaque, clean its outline, and fill its unseen sides.
 
     Args:
@@ -48,28 +59,31 @@ def resurface_object(
         surface: The object's closed surface, in the same frame.
         observation: What was seen of that surface.
         visibilities: How much the cameras saw of each splat, as from `observe_from_cameras`.
-
-    Returns:
-        The new splats, and the colors of the whole surface. The splats are those that stay, discs under the
-        gaps between them, and discs on the unseen surface. The last are marked as inferred.
     """
-    colors, seen, insets, backdrops = observation
-    seen = seen & (surface.adjacency @ seen >= MIN_SEEN_NEIGHBORS)  # Specks of seen surface are mistakes.
-    if seen.mean() < MIN_SEEN_SHARE:  # The object is too thin or too far away to have pixels of its own.
-        colors, opacities, _ = measure_coverage(splats, surface)
-        seen = opacities >= min(MIN_SEEN_OPACITY, opacities.max())
-    oversized = surface.dilate(insets > GUESS_DEPTH_VOXELS * surface.voxel, RIM_STEPS)
-    appearance = Appearance(surface, complete_texture(surface, colors, seen), seen, backdrops, oversized)
-    is_own = find_own_splats(splats, appearance, visibilities) & ~splats.is_inferred().numpy()
-    kept = confine_splats(select_splats(splats, is_own), appearance)
+    appearance = complete_appearance(splats, surface, observation)
+    own = select_splats(splats, find_own_splats(splats, appearance, visibilities))
+    return cover_surface(own, appearance, observation.insets)
 
+
+def cover_surface(splats: Gaussians, appearance: Appearance, insets: np.ndarray) -> Gaussians:
+    """Return an object's own splats, discs under the gaps between them, and discs on its unseen surface.
+
+    The last are marked as inferred. No disc lies less deep than its sample's inset.
+    """
+    surface, seen, kept = appearance.surface, appearance.seen, confine_splats(splats, appearance)
     coverage = measure_coverage(kept, surface)
     beneath = (LINING_DEPTH_VOXELS * surface.voxel - coverage.heights) * coverage.opacities
     depths = np.maximum(np.minimum(beneath, surface.clearances), insets)
     gaps = seen & (coverage.opacities < MIN_OPAQUE)
     lining = _make_discs(surface, gaps, seen, appearance.colors, depths)
     guess = _make_guessed_discs(surface, ~seen, appearance.colors, depths)
-    return concatenate([kept, lining, guess]), appearance
+    return concatenate([kept, lining, guess])
+
+
+def has_own_colors(splats: Gaussians, appearance: Appearance) -> np.ndarray:
+    """Return a mask of the splats whose colors are those of the nearest surface, apart from their shade."""
+    expected = appearance.colors[appearance.surface.locate(splats.means.numpy()).rows]
+    return measure_shaded_distances(get_splat_colors(splats), expected, SHADE_RANGE) < MAX_TRAINED_MISMATCH
 
 
 def find_own_splats(
@@ -78,8 +92,8 @@ def find_own_splats(
     """Return a mask of the splats that show the object, and not its shadow, its backdrop or nothing."""
     surface, means, colors = appearance.surface, splats.means.numpy(), get_splat_colors(splats)
     gaps, rows = surface.tree.query(means, eps=0.1)
-    gaps, expected, backdrops = gaps / surface.voxel, appearance.colors[rows], appearance.backdrops[rows]
-    agrees = measure_shaded_distances(colors, expected, SHADE_RANGE) < MAX_TRAINED_MISMATCH
+    gaps, backdrops = gaps / surface.voxel, appearance.backdrops[rows]
+    agrees = has_own_colors(splats, appearance)
     is_close, is_low = gaps < MAX_CLOSE_GAP_VOXELS, is_at_foot(means, surface)
     is_plausible = appearance.is_on_seen_side(means) | (agrees & is_close)
     # A label on a side that was only glimpsed, or a part that the shape lacks, needs better evidence.
@@ -87,7 +101,7 @@ def find_own_splats(
     is_distinct &= is_close | (measure_backdrop_distances(colors, backdrops) > MAX_BACKDROP_DISTANCE / 2)
     is_distinct &= ~is_low | (agrees & (means[:, 2] > surface.points[:, 2].min() + surface.voxel / 2))
     is_distinct &= visibilities > MIN_CLEAR_VISIBILITY
-    return is_distinct | (is_plausible & (visibilities > MIN_VISIBILITY))
+    return (is_distinct | (is_plausible & (visibilities > MIN_VISIBILITY))) & ~splats.is_inferred().numpy()
 
 
 def find_hidden_guesses(splats: Gaussians, appearance: Appearance) -> np.ndarray:

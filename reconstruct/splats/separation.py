@@ -1,13 +1,15 @@
 """Assign splats to the objects and the background, and inpaint what moving an object will reveal."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy import ndimage
 from scipy.spatial import KDTree
 
 from cuda_kernels.gaussians import Gaussians, concatenate
+from cuda_kernels.tsdf import DepthView
 from reconstruct.core.surface_points import SurfacePoints
 from reconstruct.scene.splat_operations import find_nearest_colors, get_splat_colors, select_splats
 from reconstruct.splats.confinement import Appearance, confine_splats
@@ -16,7 +18,14 @@ from reconstruct.splats.lighting import StaticShadows
 from reconstruct.splats.object_surface import ObjectSurface
 from reconstruct.splats.observation import observe_from_cameras
 from reconstruct.splats.occlusion import ScanCamera
-from reconstruct.splats.resurfacing import find_hidden_guesses, find_own_splats, resurface_object
+from reconstruct.splats.resurfacing import (
+    MIN_CLEAR_VISIBILITY,
+    complete_appearance,
+    cover_surface,
+    find_hidden_guesses,
+    find_own_splats,
+    has_own_colors,
+)
 
 SPLAT_REACH_VOXELS = 4.0  # Training moves splats up to this far from the fused surface.
 COLUMN_REACH_VOXELS = 12.0  # Splats move this far along the line of sight if all photos are from above.
@@ -112,18 +121,25 @@ def _resurface_objects(
     if not bodies:
         return separated
     surfaces = [ObjectSurface.from_body(body, voxel) for body in bodies]
-    observations, visibilities = observe_from_cameras(separated.splats, surfaces, cameras)
+    observations, visibilities = observe_from_cameras(separated.splats, separated.owners, surfaces, cameras)
     splats, is_background = separated.splats.to("cpu"), separated.owners == 0
     parts, frozen = [select_splats(splats, is_background)], [separated.frozen[is_background]]
-    appearances = []
+    appearances, owners = [], np.where(is_background, 0, DROPPED)
     for owner, (surface, observation) in enumerate(zip(surfaces, observations, strict=True), start=1):
         rows = separated.owners == owner
-        part, appearance = resurface_object(
-            select_splats(splats, rows), surface, observation, visibilities[rows]
+        appearances.append(complete_appearance(select_splats(splats, rows), surface, observation))
+        is_own = find_own_splats(select_splats(splats, rows), appearances[-1], visibilities[rows])
+        owners[rows] = np.where(is_own, owner, DROPPED)
+    for owner, (appearance, observation) in enumerate(zip(appearances, observations, strict=True), start=1):
+        # Where objects touch, a splat that does not suit the nearer one may show the other.
+        rows = (owners == DROPPED) & (separated.owners != owner) & (visibilities > MIN_CLEAR_VISIBILITY)
+        rows[rows] = np.isfinite(
+            bodies[owner - 1].signed_distances(splats.means.numpy()[rows], 2 * SPLAT_REACH_VOXELS * voxel)
         )
-        parts.append(part)
-        appearances.append(appearance)
-        frozen.append(find_hidden_guesses(part, appearance))
+        rows[rows] = has_own_colors(select_splats(splats, rows), appearance)
+        owners[rows] = np.where(find_own_splats(select_splats(splats, rows), appearance), owner, DROPPED)
+        parts.append(cover_surface(select_splats(splats, owners == owner), appearance, observation.insets))
+        frozen.append(find_hidden_guesses(parts[-1], appearance))
     owners = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
     inpainted = np.pad(separated.inpainted[is_background], (0, len(owners) - len(parts[0])))
     joined = concatenate(parts).to(separated.splats.device)
@@ -139,6 +155,25 @@ def confine_objects(separated: SeparatedSplats, splats: Gaussians) -> None:
         confined = confine_splats(splats[rows].to("cpu"), appearance).to(splats.device)
         for tensor, values in zip(splats.tensors(), confined.tensors(), strict=True):
             tensor[rows] = values
+
+
+def remove_outline_depth(view: DepthView, separated: SeparatedSplats) -> DepthView:
+    """Return the view without its depth near the objects' outlines, so that color alone fits them.
+
+    A sensor's outline is wider than the photo's. Its depth would hold up a fringe in the backdrop's color.
+    """
+    is_object = separated.owners > 0
+    if not is_object.any():
+        return view
+    camera = ScanCamera(view.intrinsics, view.world_from_camera, view.depth.shape)
+    rendering = camera.render(select_splats(separated.splats, is_object), separated.owners[is_object])
+    ids, depth = rendering.ids[0].cpu().numpy(), rendering.depth[0].cpu().numpy()
+    if not ids.any():
+        return view
+    voxel_px = separated.appearances[0].surface.voxel * view.intrinsics[0, 0] / np.median(depth[ids > 0])
+    size = 2 * round(SPLAT_REACH_VOXELS * voxel_px) + 1
+    is_uniform = ndimage.maximum_filter(ids, size) == ndimage.minimum_filter(ids, size)
+    return replace(view, depth=view.depth * is_uniform)
 
 
 def _assign_by_position(

@@ -28,7 +28,7 @@ COPY_MISMATCH = 0.1  # A copy is worth e times less for each such color differen
 REFLECTION_WORTH = 0.7  # A reflection reverses any print.
 
 PATCH_SPACINGS, PATCH_CHOICES = 7, 12
-MAX_GRAIN_MEDIANS = 2.5  # Stronger detail is print or an edge, and should not be repeated.
+MAX_GRAIN_MEDIANS, MAX_GRAIN = 2.5, 0.06  # Stronger detail is print or an edge, and should not be repeated.
 SEAM_STEPS, SEAM_DECAY = 12, 0.9
 
 
@@ -117,7 +117,7 @@ def _copy_grain(
     detail = (detail - broad[:, :3] / np.maximum(broad[:, 3:], 1e-6)) * known[:, None]
     strengths = np.linalg.norm(detail, axis=1) + 1e-9
     limits = MAX_GRAIN_MEDIANS * np.median(strengths[sources[choices]], axis=1)
-    limits = np.minimum(limits, MAX_GRAIN_MEDIANS * np.median(strengths[known]))
+    limits = np.minimum(limits, min(MAX_GRAIN_MEDIANS * np.median(strengths[known]), MAX_GRAIN))
     limits *= np.exp(-unlike.mean(axis=1) / COLOR_MODE_WIDTH)
     return detail[rows] * np.minimum(limits[cells] / strengths[rows], 1)[:, None]
 

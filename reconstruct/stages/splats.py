@@ -32,6 +32,7 @@ from reconstruct.splats.separation import (
     SeparatedSplats,
     confine_objects,
     reassign_stray_splats,
+    remove_outline_depth,
     separate_splats,
 )
 from reconstruct.splats.training import SplatTrainer, choose_rasterizer
@@ -96,7 +97,7 @@ def train_splats(
     separated = separate_splats(
         trainer.splats, layout.surface_points, voxel, shadows, ScanCamera.from_views(views)
     )
-    views = [_remove_photo_shadows(view, separated, shadows) for view in views]
+    views = [_prepare_view(view, separated, shadows) for view in views]
     separated = resume(
         separated, views, INPAINT_AT_SHARE if config.hold_out else MEASURE_AT_SHARE, "Refining splats"
     )
@@ -105,7 +106,7 @@ def train_splats(
     fill = make_fill(separated, views, layout)
     quality = measure_quality(add_fill(separated, fill), shadows, frames, color, layout.workspace)
     if not config.hold_out:
-        views += [_remove_photo_shadows(view, separated, shadows) for view in held_out]
+        views += [_prepare_view(view, separated, shadows) for view in held_out]
         covered = separated.extend_background(cover_depth_gaps(separated.splats, views, depth))
         separated = finish(resume(covered, views, INPAINT_AT_SHARE, "Adding held-out frames"), views)
         fill = make_fill(separated, views, layout)
@@ -137,6 +138,11 @@ def _estimate_shadows(fused: FusedSurface, layout: RigidBodies) -> StaticShadows
         is_far = np.isinf(body.footprint_distances(points[:, :2], reach))
         points, colors = points[is_far], colors[is_far]
     return StaticShadows(estimate_light(points, colors, casters, poses), casters, poses)
+
+
+def _prepare_view(view: DepthView, separated: SeparatedSplats, shadows: StaticShadows) -> DepthView:
+    """Return the view as the separated splats should reproduce it."""
+    return remove_outline_depth(_remove_photo_shadows(view, separated, shadows), separated)
 
 
 def _remove_photo_shadows(view: DepthView, separated: SeparatedSplats, shadows: StaticShadows) -> DepthView:

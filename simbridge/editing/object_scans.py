@@ -182,7 +182,7 @@ def _merge_scans(
     observation = Observation(
         np.where(is_new[:, None], new_colors, colors), seen | is_new, insets * ~is_new, backdrops
     )
-    splats = resurface_object(concatenate([ours, theirs]), surface, observation)[0]
+    splats = resurface_object(concatenate([ours, theirs]), surface, observation)
     unseen = entry.unseen and _reduce_unseen(entry.unseen, surface, seen, is_new)
     entry = entry.model_copy(update={"second_scans": [*entry.second_scans, *digests], "unseen": unseen})
     if mesh is None:

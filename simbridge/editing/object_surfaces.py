@@ -84,6 +84,8 @@ def _resurface_from_scan_cameras(
         )
     surface = sample_surface(mesh.transform(pose), manifest.built_from.voxel_size_m)
     cameras = ScanCamera.from_stored(manifest.scan_cameras)
-    (observation,), visibilities = observe_from_cameras(concatenate(parts).to(device), [surface], cameras)
-    resurfaced = resurface_object(parts[0], surface, observation, visibilities[: len(splats)])[0]
+    scene = concatenate(parts).to(device)
+    is_own = np.arange(len(scene)) < len(splats)
+    (observation,), visibilities = observe_from_cameras(scene, is_own, [surface], cameras)
+    resurfaced = resurface_object(parts[0], surface, observation, visibilities[is_own])
     return transform_splats(resurfaced, invert(pose))
