@@ -5,10 +5,12 @@ import pytest
 
 from reconstruct.core.transforms import invert, look_at, make_pose, rotation_about_z, transform_points
 from reconstruct.scene.manifest import Manifest, Robot
+from reconstruct.scene.reader import read_manifest
+from reconstruct.scene.splat_ply import read_ply, write_ply
 from simbridge import InputError
 from simbridge.placement import place_robot_and_cameras
 from tests.simbridge.episodes import expert_succeeds
-from tests.simbridge.scenes import Thing, block
+from tests.simbridge.scenes import Thing, block, write_scene
 
 
 def place(scene):
@@ -46,6 +48,20 @@ def test_the_fixed_camera_backs_off_and_comes_down_from_a_close_overhead_scan(ta
     ]
     assert np.hypot(y, z) > 0.7
     assert abs(x) < 0.05 and 50 < np.degrees(np.arctan2(z, y)) < 60
+
+
+@pytest.mark.parametrize("side", [1, -1])
+def test_the_fixed_camera_looks_toward_what_the_scan_saw(tmp_path, side):
+    folder = write_scene(tmp_path / "scene", {"cube": Thing(block(0.04, 0.04, 0.04))}, table=(1.4, 1.0))
+    splats, manifest = read_ply(folder / "background/splats.ply"), read_manifest(folder)
+    write_ply(folder / "background/splats.ply", splats[side * splats.means[:, 0] < 0.2])
+    poses = [look_at((x, 0, 0.5), (0, 0, 0)) for x in (0.56, -0.56)]
+    cameras = [manifest.scan_cameras[0].model_copy(update={"mount_from_camera": pose}) for pose in poses]
+    robot = Robot(model="panda", scene_from_base=make_pose(rotation_about_z(np.pi / 2), (0, -0.5, 0)))
+    placed = place_robot_and_cameras(
+        folder, manifest.model_copy(update={"scan_cameras": cameras, "robot": robot})
+    )
+    assert side * placed.cameras[0].mount_from_camera[0][3] > 0.4
 
 
 def test_a_placed_manifest_is_stored_and_kept_as_it_is(table_scene):

@@ -84,6 +84,15 @@ def test_a_camera_is_placed_and_its_colours_reach_its_observations(scene, tmp_pa
     )
 
 
+def test_the_frame_becomes_the_backdrop_of_a_fixed_camera_only(scene, tmp_path):
+    frame = write_photo(tmp_path / "frame.png", CAMERA, gains=(1.15, 0.95, 0.75), gamma=1.3)
+    for name, joints in (("wrist", None), ("other", "0,0,0,0,0,0,0")):
+        with pytest.raises(simbridge.InputError, match="on the hand moves"):
+            calibrate_camera(scene, frame, FLAG, name, None, joints, backdrop=True)
+    run("calibrate", "camera", scene, frame, "--intrinsics", FLAG, "--backdrop")
+    assert np.array_equal(simbridge.load_scene(scene).render(camera="fixed").rgb, Image.open(frame))
+
+
 def test_a_camera_on_the_hand_is_stored_against_the_tool(scene, tmp_path):
     frame, joints = write_photo(tmp_path / "frame.png", CAMERA), ",".join(map(str, PANDA.rest_joints))
     with pytest.raises(simbridge.InputError, match="calibrate robot"):
