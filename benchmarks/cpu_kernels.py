@@ -21,14 +21,13 @@ from benchmarks.fusion_frames import TRUNCATION_M, VOXEL_SIZE_M, read_fusion_vie
 from benchmarks.product import build_real_scene
 from benchmarks.splat_scenes import SplatScene
 from benchmarks.timing import Rows, Times, read_clock, require_agreement, time_alternately
-from benchmarks.training_step import TrainingStep
+from benchmarks.training_step import TrainingStep, compute_step_gradients
 from cuda_kernels.backends.cpu import CPU, CpuBackend
 from cuda_kernels.batch_renderer import BatchRenderer
 from cuda_kernels.morton import compute_morton_order
 from cuda_kernels.tsdf import DepthView, TsdfVolume
 from reconstruct.scans.views import transform_views
 from reconstruct.splats.photos import make_photos
-from reconstruct.splats.training import DEFAULT_RASTERIZER, compute_gradients
 from simbridge.scene import load_scene
 
 IMAGE_SHAPE = (480, 640)
@@ -41,9 +40,7 @@ def threads(data: Path, out: Path) -> Rows:
     """Time a training step on one thread and on two, after checking that the gradients are equal."""
     yield ["Splats", "One thread", "Two threads", "Ratio", "Agreement"]
     for splats, _ in _load_backgrounds(data, out):
-        gradients = partial(
-            compute_gradients, splats.gaussians, splats.photos[0], (0, 0, 0), DEFAULT_RASTERIZER
-        )
+        gradients = partial(compute_step_gradients, splats.gaussians, splats.photos[0])
         pairs = zip(
             *(_run_on_threads(count, gradients).parameters.tensors() for count in (1, 2)), strict=True
         )

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.fusion_frames import count_voxel_bytes
+from benchmarks.training_step import compute_step_gradients
 from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.rasterize import render
 from cuda_kernels.tsdf import BLOCK_VOXELS, DepthView, TsdfVolume
 from cuda_kernels.views import Views
 from reconstruct.splats.photos import Photo
-from reconstruct.splats.training import DEFAULT_RASTERIZER, compute_gradients
 
 SPLAT_BYTES = 64  # A projected splat and its gradient moments each have this size.
 ENTRY_BYTES = 16  # One entry of a tile's list, with its coverage mask.
@@ -64,7 +64,7 @@ def count_rendering_cost(gaussians: Gaussians, view: Views) -> dict[str, KernelC
 def count_training_cost(gaussians: Gaussians, photo: Photo) -> dict[str, KernelCost]:
     drawing, count = _ViewCounts(gaussians, photo.camera), len(gaussians)
     floats, rest = sum(tensor[0].numel() for tensor in gaussians.tensors()), gaussians.sh_rest[0].numel()
-    seen = int(compute_gradients(gaussians, photo, (0, 0, 0), DEFAULT_RASTERIZER).weights.count_nonzero())
+    seen = int(compute_step_gradients(gaussians, photo).weights.count_nonzero())
     moment_bytes, gaussian_bytes = SPLAT_BYTES * drawing.drawn, 4 * floats + SPLAT_BYTES
     return {
         "project": KernelCost(

@@ -12,6 +12,7 @@ from reconstruct.core.transforms import transform_points
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.depth import PosedDepth
 from reconstruct.scans.validation import sample_indices
+from reconstruct.scans.views import PhotoView
 
 MAX_VOTING_VIEWS = 16
 MIN_VIEWS_FOR_TWO_VOTES = 6  # With this many views, one alone does not make a point free.
@@ -82,28 +83,32 @@ def _erode_depth(view: DepthView) -> DepthView:
 
 def remove_transients(
     views: Sequence[DepthView], typical_depth: float
-) -> tuple[list[DepthView], list[BuildWarning]]:
-    """Erase the depth of moving things, such as a hand, and drop the photos that show them.
+) -> tuple[list[DepthView], list[DepthView], list[BuildWarning]]:
+    """Erase the depth of moving things, such as a hand, and set aside the photos that show them.
 
-    A surface counts as moving if most other frames see through it. Return the views and any warning.
+    A surface counts as moving if most other frames see through it. Return the views, the views of the photos
+    that were set aside, and any warning. Every photo of something moving has the mask `moving`.
     """
     free_space = FreeSpace(views, MOTION_MARGIN_DEPTHS * typical_depth)
     masks = [_find_moving_pixels(view, free_space, typical_depth) for view in views]
     photos = [mask is not None for view, mask in zip(views, masks, strict=True) if view.color is not None]
     drops_photos = np.mean(photos) <= MAX_DROPPED_PHOTO_SHARE
-    cleaned = []
+    cleaned, set_aside = [], list[DepthView]()
     for view, mask in zip(views, masks, strict=True):
         if mask is not None:
-            view = replace(view, depth=view.depth * ~mask, color=None if drops_photos else view.color)
+            view = PhotoView(**vars(view) | {"depth": view.depth * ~mask, "moving": mask})
+            if drops_photos and view.color is not None:
+                set_aside.append(view)
+                view = replace(view, color=None)
         cleaned.append(view)
     count = sum(mask is not None for mask in masks)
     if not count:
-        return cleaned, []
+        return cleaned, [], []
     text = (
         f"Something moved in {count} of {len(views)} keyframes, such as a hand or a person. "
-        "It is left out of the geometry. Keep the workspace still and clear while you scan."
+        "It is left out of the scene. Keep the workspace still and clear while you scan."
     )
-    return cleaned, [BuildWarning("scene_motion", text)]
+    return cleaned, set_aside, [BuildWarning("scene_motion", text)]
 
 
 def _find_moving_pixels(view: DepthView, free_space: FreeSpace, typical_depth: float) -> np.ndarray | None:

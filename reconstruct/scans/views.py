@@ -1,8 +1,9 @@
 """Convert frames to the depth views that TSDF fusion and splat training use."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import cv2
 import numpy as np
 from PIL import Image
 
@@ -14,6 +15,27 @@ from reconstruct.scans.scan import Frame
 
 MAX_DEPTH_SIDE_PX = 848
 REFERENCE_WIDTH_PX = 640
+MAX_FULL_PHOTO_SCALE = 3  # A full-size photo is at most this many times as wide as the reduced one.
+FULL_PHOTO_JPEG_QUALITY = 97
+
+
+@dataclass(frozen=True)
+class FullPhoto:
+    """A photo at the camera's resolution. It is held as a JPEG, since a build keeps one for each keyframe."""
+
+    jpeg: np.ndarray
+    intrinsics: np.ndarray
+
+    def decode(self) -> np.ndarray:
+        return np.asarray(cv2.imdecode(self.jpeg, cv2.IMREAD_COLOR))
+
+
+@dataclass(frozen=True)
+class PhotoView(DepthView):
+    """A view with the further data that splat training uses."""
+
+    full_photo: FullPhoto | None = None  # None if `color` was not reduced.
+    moving: np.ndarray | None = None  # A mask of the depth pixels that show something moving.
 
 
 def make_depth_view(frame: Frame, pose: np.ndarray, typical_depth: float, longest_side: int) -> DepthView:
@@ -29,7 +51,16 @@ def make_depth_view(frame: Frame, pose: np.ndarray, typical_depth: float, longes
     if frame.color is None:
         return DepthView(depth, intrinsics, pose, weights)
     color = resize_color(frame.color, frame.color_intrinsics, min(longest_side / max(frame.color.shape), 1.0))
-    return DepthView(depth, intrinsics, pose, weights, *color)
+    return PhotoView(depth, intrinsics, pose, weights, *color, _compress_full_photo(frame, longest_side))
+
+
+def _compress_full_photo(frame: Frame, longest_side: int) -> FullPhoto | None:
+    if frame.color is None or max(frame.color.shape) <= longest_side:
+        return None
+    scale = min(MAX_FULL_PHOTO_SCALE * longest_side / max(frame.color.shape), 1.0)
+    color, intrinsics = resize_color(frame.color, frame.color_intrinsics, scale)
+    options = (cv2.IMWRITE_JPEG_QUALITY, FULL_PHOTO_JPEG_QUALITY)
+    return FullPhoto(cv2.imencode(".jpg", color, options)[1], intrinsics)
 
 
 def make_reference_view(frame: Frame, pose: np.ndarray) -> DepthView:
@@ -55,7 +86,10 @@ def get_view_color(view: DepthView) -> tuple[np.ndarray, np.ndarray]:
     return view.color, view.intrinsics if view.color_intrinsics is None else view.color_intrinsics
 
 
-def resize_color(color: np.ndarray, intrinsics: np.ndarray, scale: float) -> tuple[np.ndarray, np.ndarray]:
+def resize_color(
+    color: np.ndarray, intrinsics: np.ndarray, scale: float, *, cubic: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     shape, new_intrinsics = scale_camera(color.shape, intrinsics, scale)
-    method = Image.Resampling.BOX if scale < 1 else Image.Resampling.BILINEAR
+    enlarging = Image.Resampling.BICUBIC if cubic else Image.Resampling.BILINEAR
+    method = Image.Resampling.BOX if scale < 1 else enlarging
     return np.array(Image.fromarray(color).resize(shape[::-1], method)), new_intrinsics

@@ -7,7 +7,6 @@ import torch
 from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
-from scipy.special import sph_harm_y
 from torch import Tensor
 
 from cuda_kernels.gaussians import SH_DC, Gaussians
@@ -93,11 +92,12 @@ def _get_rotations(splats: Gaussians) -> Rotation:
 
 
 def evaluate_harmonics(directions: np.ndarray) -> np.ndarray:
-    """Return the (N, 15) real spherical harmonics of degrees 1 to 3, with the order and signs of 3DGS."""
-    polar, azimuth = np.arccos(directions[:, 2]), np.arctan2(directions[:, 1], directions[:, 0])
-    columns = []
-    for degree in (1, 2, 3):
-        for order in range(-degree, degree + 1):
-            value = sph_harm_y(degree, abs(order), polar, azimuth) * (np.sqrt(2) if order else 1)
-            columns.append(value.imag if order < 0 else value.real)
-    return np.stack(columns, axis=1)
+    """Return the (..., 15) real spherical harmonics of degrees 1 to 3, with the order and signs of 3DGS."""
+    x, y, z = np.moveaxis(directions, -1, 0)
+    xx, yy, zz = x * x, y * y, z * z
+    first = (-y, z, -x)
+    second = (x * y, -y * z, 3 * zz - 1, -x * z, xx - yy)
+    third = (y * (yy - 3 * xx), x * y * z, y * (1 - 5 * zz), z * (5 * zz - 3), x * (1 - 5 * zz))
+    polynomials = np.stack([*first, *second, *third, z * (xx - yy), x * (3 * yy - xx)], axis=-1)
+    squared_norms = (24, 24, 24, 120, 120, 10, 120, 30, 35, 840, 21, 14, 21, 210, 35)
+    return np.asarray(polynomials * np.sqrt(np.array(squared_norms) / (32 * np.pi)))

@@ -23,11 +23,9 @@ class DensificationStats:
     """Each splat's peak blending weight and summed densification score since the last densification."""
 
     def __init__(self, splats: Gaussians) -> None:
-        self.steps = 0
         self.peak_weights, self.scores = splats.means.new_zeros(2, len(splats))
 
     def add(self, gradients: Gradients) -> None:
-        self.steps += 1
         if self.scores.is_cpu:  # PyTorch's threads would compete with the kernels for the cores.
             peaks, scores = self.peak_weights.numpy(), self.scores.numpy()
             np.maximum(peaks, gradients.weights.numpy(), out=peaks)
@@ -35,6 +33,13 @@ class DensificationStats:
         else:
             torch.maximum(self.peak_weights, gradients.weights, out=self.peak_weights)
             self.scores += gradients.densification_scores
+
+    def scale_scores(self, factors: np.ndarray) -> None:
+        self.scores *= self.scores.new_tensor(factors)
+
+    def reject(self, mask: np.ndarray) -> None:
+        """Count the splats in `mask` as unused, so that they are pruned."""
+        self.peak_weights[torch.from_numpy(mask)] = 0
 
 
 def densify_and_prune(

@@ -94,6 +94,8 @@ def cover_depth_gaps(splats: Gaussians, views: Sequence[DepthView], typical_dept
     for index in track(np.random.default_rng(0).permutation(len(photos)), "Covering gaps in depth"):
         photo = photos[index]
         bare = render(splats, photo.camera).opacity[0].cpu().numpy() < 0.7
+        if photo.moving is not None:
+            bare &= ~photo.moving
         if bare.any():
             depth = _sweep_planes(photo, _choose_neighbors(photo, photos, typical_depth), typical_depth)
             splats = concatenate([splats, _make_gap_discs(photo, depth, bare).to(splats.device)])

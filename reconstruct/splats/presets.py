@@ -7,7 +7,7 @@ from reconstruct.core.errors import unknown_name_error
 
 @dataclass(frozen=True)
 class QualityPreset:
-    steps: int  # Each step uses one image. A budget in steps, not seconds, makes builds repeatable.
+    steps: int  # Each step uses one photo. A budget in steps, not seconds, makes builds repeatable.
     max_splats: int
     longest_side: int  # The longest side of the training images, in pixels.
     sh_degree: int  # The degree of the spherical harmonics.
@@ -17,7 +17,7 @@ class QualityPreset:
 
 QUALITY_PRESETS = {
     "draft": QualityPreset(steps=800, max_splats=80_000, longest_side=640, sh_degree=1),
-    "standard": QualityPreset(steps=3000, max_splats=120_000, longest_side=640, sh_degree=2),
+    "standard": QualityPreset(steps=3000, max_splats=120_000, longest_side=640, sh_degree=3),
     "high": QualityPreset(steps=12_000, max_splats=400_000, longest_side=960, sh_degree=3, max_epochs=200),
 }
 

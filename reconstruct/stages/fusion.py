@@ -56,14 +56,14 @@ def fuse_scan(
     side = get_quality_preset(config.quality).longest_side
     prepared = prepare_frames(scan, side, hold_out=config.hold_out, stages=cache, requested=requested)
     depth = prepared.typical_depth
-    training, motion_warnings = remove_transients(prepared.frames.training, depth)
+    training, occluded, motion_warnings = remove_transients(prepared.frames.training, depth)
     fused = fuse_tsdf(training, depth, prepared.mismatch, device, prepared.streamed)
     region = fused.sample_region(training)
     ground = find_ground_plane(region)
     scene_from_local = ground.scene_from_scan
     return FusedScan(
         scene_from_scan=scene_from_local @ prepared.local_from_scan,
-        frames=replace(prepared.frames, training=training).transform(scene_from_local),
+        frames=replace(prepared.frames, training=training, occluded=occluded).transform(scene_from_local),
         typical_depth=depth,
         fused=fused.transform(scene_from_local),
         region=region.transform(scene_from_local),

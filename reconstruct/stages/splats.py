@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cuda_kernels.gaussians import Gaussians
+from cuda_kernels.gaussians import Gaussians, concatenate
 from cuda_kernels.tsdf import DepthView
 from reconstruct.bodies.depth_repair import color_surface, paint_depth
 from reconstruct.bodies.rigid_bodies import RigidBodies
@@ -20,7 +20,10 @@ from reconstruct.runtime.stage_cache import StageCache
 from reconstruct.scans.views import get_view_color
 from reconstruct.scene.manifest import Light, Quality
 from reconstruct.scene.shadow_casters import fit_shadow_casters
+from reconstruct.scene.splat_operations import select_splats
 from reconstruct.splats.background_inpainting import inpaint_background
+from reconstruct.splats.close_ups import Focus
+from reconstruct.splats.floaters import FloaterFinder
 from reconstruct.splats.importing import align_splats, read_external_ply
 from reconstruct.splats.initialization import cover_depth_gaps
 from reconstruct.splats.lighting import StaticShadows, estimate_light
@@ -74,41 +77,50 @@ def train_splats(
     fused, frames, depth = fusion.fused, fusion.frames, fusion.typical_depth
     preset, voxel = get_quality_preset(config.quality), fused.resolution.voxel
     depthless = [layout.bodies[number] for number in layout.depthless]
-    views, held_out = (paint_depth(group, depthless) for group in (frames.training, frames.held_out))
+    views = paint_depth([*frames.training, *frames.occluded], depthless)
     shadows = _estimate_shadows(fused, layout)
     color = compute_mean_color(views)
     fine = concatenate_surfaces([fused.fine, *(color_surface(body, views) for body in depthless)])
     seeds = initialize_splats(replace(fused, fine=fine), views, depth, preset, device)
-    rasterizer = choose_rasterizer(config.rasterizer, device)
-    trainer = SplatTrainer(seeds, preset, sum(view.color is not None for view in views), depth, rasterizer)
+    objects = [body.points for body in layout.surface_points]
+    focus = Focus(objects, depth) if objects else None
+    surfaces = np.concatenate([fused.whole.vertices, *objects])
+    floaters = FloaterFinder(views, surfaces, layout.workspace.center(), voxel, depth)
+    rasterizer, photo_count = choose_rasterizer(config.rasterizer, device), len(ScanCamera.from_views(views))
+    trainer = SplatTrainer(seeds, preset, photo_count, depth, rasterizer, focus, floaters)
+    close_ups = focus.crop_photos(views) if focus else {}
 
-    def resume(
-        separated: SeparatedSplats, photos: list[DepthView], until: float, description: str
-    ) -> SeparatedSplats:
+    def resume(separated: SeparatedSplats, until: float, description: str) -> SeparatedSplats:
         trainer.replace_splats(separated.splats, separated.frozen, partial(confine_objects, separated))
-        trainer.train(photos, until, description)
+        trainer.train(views, until, description, close_ups)
         return reassign_stray_splats(replace(separated, splats=trainer.splats), layout.surface_points, voxel)
 
-    def finish(separated: SeparatedSplats, photos: list[DepthView]) -> SeparatedSplats:
-        separated = inpaint_background(separated, layout.surface_points, ScanCamera.from_views(photos), voxel)
-        return resume(separated, photos, 1.0, "Fitting the objects' edges")
+    def finish(separated: SeparatedSplats) -> SeparatedSplats:
+        separated = inpaint_background(separated, layout.surface_points, ScanCamera.from_views(views), voxel)
+        return resume(separated, 1.0, "Fitting the objects' edges")
 
-    trainer.train(views, SEPARATE_AT_SHARE)
-    separated = separate_splats(
-        trainer.splats, layout.surface_points, voxel, shadows, ScanCamera.from_views(views)
-    )
-    views = [_prepare_view(view, separated, shadows) for view in views]
+    def prepare(view: DepthView, index: int) -> DepthView:
+        return _prepare_view(trainer.apply_pose(view, index), separated, shadows)
+
+    trainer.train(views, SEPARATE_AT_SHARE, close_ups=close_ups)
+    cameras = ScanCamera.from_views([trainer.apply_pose(view, index) for index, view in enumerate(views)])
+    separated = separate_splats(trainer.splats, layout.surface_points, voxel, shadows, cameras)
+    views = [prepare(view, index) for index, view in enumerate(views)]
+    close_ups = {index: prepare(crop, index) for index, crop in close_ups.items()}
     separated = resume(
-        separated, views, INPAINT_AT_SHARE if config.hold_out else MEASURE_AT_SHARE, "Refining splats"
+        separated, INPAINT_AT_SHARE if config.hold_out else MEASURE_AT_SHARE, "Refining splats"
     )
     if config.hold_out:
-        separated = finish(separated, views)
+        separated = finish(separated)
     fill = make_fill(separated, views, layout)
     quality = measure_quality(add_fill(separated, fill), shadows, frames, color, layout.workspace)
     if not config.hold_out:
+        held_out = paint_depth(frames.held_out, depthless)
         views += [_prepare_view(view, separated, shadows) for view in held_out]
-        covered = separated.extend_background(cover_depth_gaps(separated.splats, views, depth))
-        separated = finish(resume(covered, views, INPAINT_AT_SHARE, "Adding held-out frames"), views)
+        added = cover_depth_gaps(separated.splats, views, depth)[len(separated.splats) :]
+        added = select_splats(added, ~floaters.find(added.means.cpu().numpy()))
+        covered = separated.extend_background(concatenate([separated.splats, added]))
+        separated = finish(resume(covered, INPAINT_AT_SHARE, "Adding held-out frames"))
         fill = make_fill(separated, views, layout)
     return SplatResult(separated, color, shadows.light, quality, fill=fill)
 

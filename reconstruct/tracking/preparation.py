@@ -30,12 +30,16 @@ class FrameSet:
     held_out: list[DepthView]  # They are refined like the training frames, which they join later.
     references: list[DepthView]  # The held-out frames as measured, at their poses as given.
     requested: list[DepthView | None]  # The frames asked for by name, with None for any that was dropped.
+    # Training photos that show something moving. Only splat training uses them, with that part masked.
+    occluded: Sequence[DepthView] = ()
 
     def transform(self, new_from_old: np.ndarray) -> "FrameSet":
         groups = (self.training, self.held_out, self.references)
         requested = [view and transform_views([view], new_from_old)[0] for view in self.requested]
         training, held_out, references = (transform_views(group, new_from_old) for group in groups)
-        return FrameSet(training, held_out, references, requested)
+        return FrameSet(
+            training, held_out, references, requested, transform_views(self.occluded, new_from_old)
+        )
 
 
 @dataclass(frozen=True)
