@@ -17,7 +17,7 @@ from reconstruct.splats.fill.planes import make_wall_pose, thin_points
 from reconstruct.splats.fill.tiling import Tiles, intersect_half_spaces, tile_plane
 
 MIN_HALF_WIDTH_M = 2.2
-MIN_HEIGHT_M = 2.6
+MIN_CEILING_HEIGHT_M = 2.6  # Above the main support.
 CLEARANCE_M = 1.0  # From the cameras and the robot's base.
 MARGIN_SHARE = 0.1  # The box is this much farther away than the farthest seen point.
 
@@ -59,7 +59,7 @@ class Box:
             for axis, end in product((0, 1), (0, 1))
         ]
         lowest = min(floor_height, far[:, 2].min(initial=0), inside[:, 2].min() - 0.1)
-        highest = max(floor_height + MIN_HEIGHT_M, far[:, 2].max(initial=0), near[:, 2].max())
+        highest = max(MIN_CEILING_HEIGHT_M, far[:, 2].max(initial=0), near[:, 2].max())
         upside_down = rotation @ np.diag([1.0, -1.0, -1.0])
         return cls(walls, make_pose(rotation, (0, 0, lowest)), make_pose(upside_down, (0, 0, highest)))
 
