@@ -26,7 +26,9 @@ from benchmarks.success_rates import (
 from benchmarks.timing import Rows
 
 MAX_PLAIN_RATE = 0.6
-HORIZON_S = 15
+HORIZON_S = 12
+# A policy executes a quarter of its action chunk, so it looks every 0.3 s.
+CONTROL_RATE_HZ, ACTION_CHUNK = 10, 12
 TRAINING_SEED, REAL_SEED, SELECTION_SEED, TEST_SEED = 40, 41, 42, 43
 
 # Each parameter's value in shifts 1 to 5: an ever darker and warmer room, with more clutter, and cameras that
@@ -61,7 +63,7 @@ class Sizes:
 
 
 FULL_SIZES = Sizes(
-    demonstrations=200, real_demonstrations=20, steps=2500, selection_episodes=50, test_episodes=100
+    demonstrations=150, real_demonstrations=20, steps=2000, selection_episodes=40, test_episodes=80
 )
 
 
@@ -75,11 +77,12 @@ def compare_methods(scene: Path, sizes: Sizes, out: Path) -> Rows:
     task = scene, *LIFT_BOX_OPTIONS, "--horizon", HORIZON_S
 
     def collect(name: str, *options: object) -> Path:
-        run_once(out, name, "collect", *task, *RGB_OPTIONS, "--image-size", 64, *options)
+        fixed = "--image-size", 64, "--control-rate", CONTROL_RATE_HZ
+        run_once(out, name, "collect", *task, *RGB_OPTIONS, *fixed, *options)
         return out / name
 
     def train(name: str, *options: object) -> None:
-        fixed = "--steps", sizes.steps, "--seed", TRAINING_SEED, "--evaluations", 0
+        fixed = "--steps", sizes.steps, "--seed", TRAINING_SEED, "--evaluations", 0, "--chunk", ACTION_CHUNK
         run_once(out, name, "train", *task, *RGB_OPTIONS, *fixed, *options)
 
     def evaluate(

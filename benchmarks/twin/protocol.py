@@ -20,9 +20,10 @@ from benchmarks.twin import controllers
 
 MIN_PEARSON, MAX_MMRV, MAX_GAP_POINTS, MIN_INFORMATIVE_RATE = 0.95, 0.03, 10.0, 0.2
 
-HORIZON_S = 15  # Demonstrations at a human pace take about half as long.
+HORIZON_S = 12  # Demonstrations at a human pace take about half as long.
 RENDER_SIZE_PX = 96
-ACTION_CHUNK = 16  # A policy executes a quarter of its chunk, so it looks about four times a second.
+# A camera policy executes a quarter of its action chunk, so it looks every 0.3 s.
+CONTROL_RATE_HZ, ACTION_CHUNK = 10, 12
 
 
 class Training(NamedTuple):
@@ -33,9 +34,9 @@ class Training(NamedTuple):
 
 FIXED_CAMERA_POLICY = "fixed"
 CAMERA_POLICIES = {
-    FIXED_CAMERA_POLICY: Training(("fixed",), 96, 3000),
-    "wrist": Training(("wrist",), 64, 1500),
-    "both": Training(("fixed", "wrist"), 64, 2000),
+    FIXED_CAMERA_POLICY: Training(("fixed",), 96, 2500),
+    "wrist": Training(("wrist",), 64, 1200),
+    "both": Training(("fixed", "wrist"), 64, 1600),
     "brief": Training(("fixed", "wrist"), 64, 400),
 }
 SCRIPTED_POLICIES = {
@@ -68,11 +69,11 @@ class Protocol:
 BLIND = Protocol(
     seed=731_905,
     quality="standard",
-    demonstrations=150,
+    demonstrations=120,
     training_share=1,
-    episodes=120,
-    fixed_camera_episodes=300,
+    episodes=100,
+    fixed_camera_episodes=200,
 )
 REHEARSAL = Protocol(
-    seed=1, quality="draft", demonstrations=3, training_share=0.005, episodes=2, fixed_camera_episodes=2
+    seed=1, quality="draft", demonstrations=2, training_share=0.005, episodes=1, fixed_camera_episodes=2
 )

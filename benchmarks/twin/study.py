@@ -24,6 +24,7 @@ from benchmarks.twin.protocol import (
     ACTION_CHUNK,
     BLIND,
     CAMERA_POLICIES,
+    CONTROL_RATE_HZ,
     HORIZON_S,
     REHEARSAL,
     RENDER_SIZE_PX,
@@ -116,10 +117,9 @@ def run_trials(
 
 def _train_policies(protocol: Protocol, scene: Path, out: Path) -> dict[str, str]:
     """Train the camera policies on one set of randomized demonstrations, and return their folders."""
-    collecting = "--episodes", protocol.demonstrations, "--image-size", RENDER_SIZE_PX, "--noise", 0.8
-    run_once(
-        out, "data", "collect", scene, *TASK_OPTIONS, *collecting, "--randomize", "--seed", protocol.seed
-    )
+    collecting: list[object] = ["--episodes", protocol.demonstrations, "--seed", protocol.seed, "--randomize"]
+    collecting += ["--image-size", RENDER_SIZE_PX, "--control-rate", CONTROL_RATE_HZ, "--noise", 0.8]
+    run_once(out, "data", "collect", scene, *TASK_OPTIONS, *collecting)
     for number, (name, training) in enumerate(CAMERA_POLICIES.items()):
         options: list[object] = ["--data", out / "data", "--evaluations", 0, "--chunk", ACTION_CHUNK]
         options += ["--image-size", training.image_size, "--seed", protocol.seed + number]
