@@ -15,6 +15,7 @@ from reconstruct.scene.manifest import Light
 from reconstruct.scene.shadow_casters import make_lighting
 
 MAX_LIGHT_FIT_POINTS, MIN_LIGHT_FIT_POINTS = 5000, 200
+LIT_QUANTILE, MAX_BRIGHTNESS_RATIO = 0.7, 1.4  # This quantile of the support's brightness counts as lit.
 SHADOW_REACH_RADII = 3.0  # Shadows are searched for within this many radii of an object.
 LAMP_DIRECTIONS, INITIAL_LAMP_RADIUS = 120, 0.2
 MIN_LAMP_ELEVATION_RAD = np.radians(25)
@@ -41,6 +42,9 @@ def estimate_light(
         for caster in body_casters:
             center = pose[:3, :3] @ caster.center + pose[:3, 3]
             near |= np.linalg.norm(points - center, axis=1) < SHADOW_REACH_RADII * caster.radius
+    if near.any():  # Shadows only darken, so a much brighter spot is a mark or a glare.
+        brightness = np.square(colors).mean(axis=1)
+        near &= brightness <= MAX_BRIGHTNESS_RATIO * np.quantile(brightness[near], LIT_QUANTILE)
     if near.sum() < MIN_LIGHT_FIT_POINTS:
         return OVERHEAD_LIGHT
     rows = np.random.default_rng(0).permutation(np.flatnonzero(near))[:MAX_LIGHT_FIT_POINTS]
@@ -66,9 +70,15 @@ def estimate_light(
     occlusion = compute_occlusion(lamp)
     (shares, residual) = fit_light_shares(gray, occlusion, positions)
     sky_residual = fit_light_shares(gray, occlusion * (0, 1), positions)[1]
-    if residual > (1 - MIN_EXPLAINED_VARIANCE) * sky_residual or shares[0] < MIN_LAMP_SHARE:
-        return OVERHEAD_LIGHT
+    has_lamp = residual <= (1 - MIN_EXPLAINED_VARIANCE) * sky_residual and shares[0] >= MIN_LAMP_SHARE
+    if not has_lamp:
+        if sky_residual > (1 - MIN_EXPLAINED_VARIANCE) * fit_light_shares(gray, 0 * occlusion, positions)[1]:
+            return OVERHEAD_LIGHT
+        lamp = np.array([0, 0, OVERHEAD_LIGHT.lamp_radius])  # Sky light alone explains the shadows.
+        occlusion = compute_occlusion(lamp)
     rgb_shares = np.array([fit_light_shares(channel, occlusion, positions)[0] for channel in light.T])
+    rgb_shares[:, 0] = np.maximum(rgb_shares[:, 0], MIN_LAMP_SHARE)
+    rgb_shares[:, 1] = np.median(rgb_shares[:, 1])  # Light reflected by the objects would tint the sky's.
     rgb_shares *= MAX_SHADOWED_SHARE / np.maximum(rgb_shares.sum(axis=1, keepdims=True), MAX_SHADOWED_SHARE)
     # Removing too deep a shadow would push colors above white, so the shares are limited to avoid that.
     headroom = (1 - light / MAX_UNSHADOWED_COLOR**2) / np.maximum(occlusion @ rgb_shares.T, 1e-6)
@@ -79,7 +89,7 @@ def estimate_light(
         lamp_radius=radius,
         lamp_share=rgb_shares[:, 0].tolist(),
         sky_share=rgb_shares[:, 1].tolist(),
-        source="identified",
+        source="identified" if has_lamp else "assumed",
     )
 
 

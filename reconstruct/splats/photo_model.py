@@ -19,7 +19,12 @@ from cuda_kernels.views import Rendering
 from reconstruct.core.pinhole import scale_camera
 from reconstruct.scans.depth import resample_nearest
 from reconstruct.splats.photos import Photo
-from reconstruct.tracking.twists import make_twist_units, twist_to_pose
+from reconstruct.tracking.twists import (
+    compute_adjoint,
+    make_image_motion_matrix,
+    make_twist_units,
+    twist_to_pose,
+)
 
 SSIM_SHARE = 0.2
 MIN_FIT_OPACITY, MIN_FIT_POINTS, MAX_FIT_POINTS = 0.9, 200, 12_000
@@ -53,6 +58,7 @@ class PhotoModel:
     def __init__(self, world_from_camera: np.ndarray, typical_depth: float) -> None:
         self._given = world_from_camera
         self._prior = np.diag((POSE_PRIOR_SIGMA * make_twist_units(typical_depth)) ** -2)
+        self.image_motion_from_twist = make_image_motion_matrix(typical_depth)
         self.twist, self.log_gain = np.zeros(6), np.zeros(3)
         self.blur = np.zeros((2, 2))  # The covariance, in squared focal lengths.
         self.occluded = np.zeros((1, 1), bool)
@@ -146,12 +152,22 @@ class PhotoModel:
 
 def center_models(models: Sequence[PhotoModel]) -> None:
     """Remove what the models share, so that the splats keep the scan's frame, exposure and sharpness."""
-    twist = np.mean([model.twist for model in models], axis=0)
+    twists = _remove_common_motion(models)
     log_gain = np.mean([model.log_gain for model in models], axis=0)
     variance = np.quantile([np.linalg.eigvalsh(model.blur)[1] for model in models], SHARP_PHOTO_SHARE)
-    for model in models:
+    for model, twist in zip(models, twists, strict=True):
         model.blur = _clip_variances(model.blur - variance * np.eye(2), np.inf)
-        model.twist, model.log_gain = model.twist - twist, model.log_gain - log_gain
+        model.twist, model.log_gain = twist, model.log_gain - log_gain
+
+
+def _remove_common_motion(models: Sequence[PhotoModel]) -> np.ndarray:
+    """Return the (N, 6) twists without what one motion of the scene, or of every camera, explains."""
+    twists = np.array([model.twist for model in models])
+    by_scene = compute_adjoint(np.linalg.inv([model.world_from_camera for model in models]))
+    basis = np.concatenate([by_scene, np.broadcast_to(np.eye(6), by_scene.shape)], axis=2)
+    metric = models[0].image_motion_from_twist
+    common = np.linalg.lstsq((metric @ basis).reshape(-1, 12), (twists @ metric.T).ravel(), rcond=1e-6)[0]
+    return np.asarray(twists - basis @ common)
 
 
 def mask_attached_occluders(models: Sequence[PhotoModel]) -> None:

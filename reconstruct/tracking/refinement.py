@@ -23,6 +23,7 @@ from reconstruct.tracking.icp_odometry import Pyramid, align_rgbd, build_pyramid
 from reconstruct.tracking.pose_graph import PoseEdge, compute_edge_errors, optimize_pose_graph
 from reconstruct.tracking.twists import (
     compute_adjoint,
+    make_image_motion_matrix,
     make_twist_units,
     pose_to_twist,
     twist_to_pose,
@@ -47,7 +48,6 @@ MAX_CACHED_PYRAMIDS = 24
 POSE_PRIOR_SIGMA = 0.01  # The assumed error of given poses, in radians and as a fraction of depth.
 MAX_POSE_TREND = 0.03
 MAX_GAIN_TREND = 0.3
-ORBIT_WEIGHT = 0.4  # How much orbiting the viewed point changes the image, relative to a translation.
 
 NEIGHBOR_EDGES = 3  # Each view is aligned to this many of its nearest views.
 WIDE_EDGE_DISTANCES = (0.25, 0.5)  # Edges to the nearest view beyond each distance stiffen the graph.
@@ -68,9 +68,7 @@ class ViewRefiner:
         self._given = np.array([view.world_from_camera for view in views])
         self._prior = (POSE_PRIOR_SIGMA * make_twist_units(depth)) ** -2
         self._colored = np.array([view.color is not None for view in views])
-        # This matrix maps a camera's twist to a vector whose norm says how far its image moves.
-        about_focus = compute_adjoint(twist_to_pose(np.array([0, 0, -depth, 0, 0, 0])))
-        self._to_image = np.repeat([1 / depth, ORBIT_WEIGHT], 3)[:, None] * about_focus
+        self._to_image = make_image_motion_matrix(depth)
         thumbnails = [make_view_thumbnail(view, REFINEMENT_SIDE_PX) for view in views]
         self._pyramid = lru_cache(MAX_CACHED_PYRAMIDS)(lambda number: build_pyramid(thumbnails[number]))
         self._surface = lru_cache(MAX_CACHED_PYRAMIDS)(lambda number: make_depth_level(thumbnails[number]))

@@ -3,6 +3,8 @@
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+ORBIT_WEIGHT = 0.4  # How much orbiting the viewed point changes the image, relative to a translation.
+
 
 def twist_to_pose(twists: np.ndarray) -> np.ndarray:
     """Convert (..., 6) twists to (..., 4, 4) poses. The translation is copied, not exponentiated."""
@@ -28,6 +30,12 @@ def compute_adjoint(a_from_b: np.ndarray) -> np.ndarray:
 def make_twist_units(depth: float) -> np.ndarray:
     """Return the (6,) scales under which translation and rotation move an image at `depth` about equally."""
     return np.array([depth, depth, depth, 1, 1, 1])
+
+
+def make_image_motion_matrix(depth: float) -> np.ndarray:
+    """Return the matrix that maps a camera's twist to a vector whose norm says how far its image moves."""
+    about_focus = compute_adjoint(twist_to_pose(np.array([0, 0, -depth, 0, 0, 0])))
+    return np.asarray(np.repeat([1 / depth, ORBIT_WEIGHT], 3)[:, None] * about_focus)
 
 
 def view_distances(pose: np.ndarray, others: np.ndarray, depth: float) -> np.ndarray:

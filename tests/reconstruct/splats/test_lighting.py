@@ -9,14 +9,15 @@ from reconstruct.splats.lighting import estimate_light
 BOX = trimesh.creation.box((0.08, 0.05, 0.1)).apply_translation((0, 0, 0.05))
 
 
-def estimated(to_lamp, share):
+def estimated(to_lamp, share, spread=0.06):
     """From a speckled table whose shadow is ray traced."""
     random = np.random.default_rng(0)
     points = random.uniform((-0.25, -0.25, 0), (0.25, 0.25, 0), (8000, 3))
     points = points[(np.abs(points[:, :2]) > (0.045, 0.03)).any(axis=1)]
     caster = open3d.t.geometry.RaycastingScene()
     caster.add_triangles(np.float32(BOX.vertices), np.uint32(BOX.faces))
-    ways = to_lamp + 0.06 * random.standard_normal((24, *points.shape))
+    ways = to_lamp + spread * random.standard_normal((24, *points.shape))
+    ways[..., 2] = np.abs(ways[..., 2])
     shade = (
         caster.test_occlusions(np.float32(np.dstack(np.broadcast_arrays(points, ways)))).numpy().mean(axis=0)
     )
@@ -34,6 +35,11 @@ def test_the_lamp_is_found_from_a_shadow(to_lamp):
 
 def test_without_a_shadow_the_light_is_marked_as_assumed():
     assert estimated(np.array([0.6, 0, 0.8]), 0.0).source == "assumed"
+
+
+def test_under_diffuse_light_objects_still_darken_the_table_beside_them():
+    light = estimated(np.array([0, 0, 0.3]), 0.7, spread=1.0)
+    assert light.sky_share[0] > 0.3 > light.lamp_share[0]
 
 
 def test_a_cup_casts_as_one_shape_and_a_bent_arm_as_several():

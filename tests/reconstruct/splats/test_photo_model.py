@@ -58,6 +58,6 @@ def test_what_all_photos_share_is_left_to_the_splats():
         model.twist, model.log_gain, model.blur = np.ones(6), np.ones(3), np.eye(2)
     models[0].blur = np.diag([5.0, 1.0])
     center_models(models)
-    assert not any(model.twist.any() or model.log_gain.any() for model in models)
+    assert np.array([[*model.twist, *model.log_gain] for model in models]) == pytest.approx(0, abs=1e-9)
     assert models[0].blur == pytest.approx(np.diag([4, 0]))
     assert not models[1].blur.any()
