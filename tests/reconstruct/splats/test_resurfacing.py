@@ -109,9 +109,9 @@ def test_the_guess_for_too_large_a_shape_stays_within_the_photos_silhouettes():
 
 def test_training_cannot_grow_a_fringe_but_can_change_what_was_seen(separated):
     splats = separated.splats.map(torch.clone)
-    means, is_free = splats.means.numpy(), (separated.owners == 1) & ~separated.frozen
+    means, is_trained = splats.means.numpy(), (separated.owners == 1) & ~splats.is_inferred().numpy()
     rim, face = (
-        np.where(is_free, np.linalg.norm(means - at, axis=1), 1).argmin()
+        np.where(is_trained, np.linalg.norm(means - at, axis=1), 1).argmin()
         for at in [(0.03, 0, 0.015), (0, -0.03, 0.06)]
     )
     splats.sh_dc[[rim, face]] = torch.tensor((np.array([TABLE, BLUE]) - 0.5) / SH_DC).float()
