@@ -23,7 +23,8 @@ from cuda_kernels.adam import ADAM_BETAS, ADAM_EPSILON
 from cuda_kernels.loss import compute_color_loss, compute_depth_gradient
 from cuda_kernels.rasterize import render, render_backward
 from cuda_kernels.views import Rendering
-from reconstruct.splats.training import DEPTH_KNEE, DEPTH_WEIGHT, SSIM_SHARE
+from reconstruct.splats.photo_model import SSIM_SHARE
+from reconstruct.splats.training import DEPTH_KNEE, DEPTH_WEIGHT
 
 
 class GsplatStep:

@@ -151,7 +151,8 @@ def _paint_wall(rng: Generator, width: float, height: float, paint: np.ndarray) 
     stripes = 1 - 0.12 * (np.arange(columns) // rng.integers(12, 30) % 2)
     texture = np.ones((rows, 1, 1)) * stripes[:, None] * paint
     for _ in range(POSTERS_PER_WALL):
-        poster = draw_label(*rng.uniform(0.06, 0.11, 2), sample_color(rng), rng)
+        poster_width, poster_height = rng.uniform(0.06, 0.11, 2)
+        poster = draw_label(poster_width, poster_height, sample_color(rng), rng)
         top = rng.integers(rows // 2, rows - poster.shape[0])
         left = rng.integers(columns - poster.shape[1])
         texture[top : top + poster.shape[0], left : left + poster.shape[1]] = poster
@@ -218,7 +219,7 @@ def _make_round_item(rng: Generator, has_neck: bool) -> Item:
     solids = [Solid("cylinder", (2 * radius, 2 * radius, height))]
     if has_neck:
         neck, top = radius / 2, height + 0.03
-        cap = assets.paint_solid(color)
+        cap = assets.paint_solid((color[0], color[1], color[2]))
         surfaces[0] = revolve_profile([(neck, height), (radius, height)], cap)
         surfaces.append(revolve_profile([(neck, top), (neck, height)], cap))
         surfaces.append(revolve_profile([(0, top), (neck, top)], assets.paint_can_lid()))

@@ -45,7 +45,7 @@ def check_meshes(device: torch.device, workload: Workload) -> float:
 
     rows, columns = np.indices((height, width)).reshape(2, -1)
     rays = np.column_stack([columns, rows, np.ones_like(rows)]) @ np.linalg.inv(workload.intrinsics).T
-    rays /= np.linalg.norm(rays, axis=1, keepdims=True)
+    rays = rays / np.linalg.norm(rays, axis=1, keepdims=True)
     errors = []
     for view, center in enumerate(poses[:, 1, :3, 3]):
         along = rays @ center

@@ -34,7 +34,7 @@ def find_materials(positions: np.ndarray, colors: np.ndarray) -> np.ndarray:
     _, first, groups = np.unique(levels, return_index=True, return_inverse=True)
     areas = np.bincount(groups, np.repeat(compute_face_normals(positions)[1], 3))
     remaining = colors.reshape(-1, 3)[first[np.argsort(-areas, kind="stable")]]
-    palette = []
+    palette: list[np.ndarray] = []
     while len(remaining) and len(palette) < MAX_PALETTE_SIZE:
         palette.append(remaining[0])
         remaining = remaining[np.abs(remaining - remaining[0]).max(axis=1) > MATERIAL_RADIUS]
@@ -72,7 +72,7 @@ def make_convex_mesh(points: np.ndarray, color: Sequence[float], gloss: float) -
 
 def _make_plain_mesh(positions: np.ndarray, normals: np.ndarray, color: ArrayLike, gloss: float) -> Mesh:
     ones = np.ones(positions.shape[:2])
-    corners = Corners(positions, normals, ones[..., None] * color, ones, gloss * ones, 0 * ones)
+    corners = Corners(positions, normals, ones[..., None] * np.asarray(color), ones, gloss * ones, 0 * ones)
     return Mesh.from_levels({0.0: corners})
 
 

@@ -96,7 +96,7 @@ def remove_transients(
     cleaned, set_aside = [], list[DepthView]()
     for view, mask in zip(views, masks, strict=True):
         if mask is not None:
-            view = PhotoView(**vars(view) | {"depth": view.depth * ~mask, "moving": mask})
+            view = replace(PhotoView(**vars(view)), depth=view.depth * ~mask, moving=mask)
             if drops_photos and view.color is not None:
                 set_aside.append(view)
                 view = replace(view, color=None)

@@ -112,7 +112,7 @@ class _Bridge:
             run = canvas[row, max(first - 1, 0) : first + length + 1]
             run[:] = np.linspace((*start, joins), (*end, joins), len(run))
         canvas[..., 3] = cv2.dilate(canvas[..., 3], np.ones((2 * EDGE_PX + 3, 1)))
-        drawn = canvas[..., :3].any(axis=2)
+        drawn = np.asarray(canvas[..., :3].any(axis=2))
         layers = np.dstack([canvas * drawn[..., None], drawn]).astype(np.float32)
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         planes = [

@@ -47,8 +47,10 @@ class SeparatedSplats:
     def extend_background(self, splats: Gaussians) -> "SeparatedSplats":
         """Return a copy that holds `splats`: the current splats, followed by new ones for the background."""
         added = (0, len(splats) - len(self.owners))
-        padded = (np.pad(values, added) for values in (self.owners, self.frozen, self.inpainted))
-        return SeparatedSplats(splats, *padded, self.appearances)
+        owners, frozen, inpainted = (
+            np.pad(values, added) for values in (self.owners, self.frozen, self.inpainted)
+        )
+        return SeparatedSplats(splats, owners, frozen, inpainted, self.appearances)
 
 
 def separate_splats(

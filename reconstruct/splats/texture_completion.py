@@ -79,7 +79,7 @@ def _continue_dominant_colors(surface: ObjectSurface, colors: np.ndarray, known:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # A plain object leaves clusters empty.
         palette, labels = kmeans2(colors[known], min(PALETTE_SIZE, known.sum()), minit="points", rng=0)
-    votes = np.zeros((len(surface), len(palette), 4))
+    votes: np.ndarray = np.zeros((len(surface), len(palette), 4))
     votes[np.flatnonzero(known), labels] = np.column_stack([colors[known], np.ones(len(labels))])
     votes = votes.reshape(len(surface), -1)
     diagonal = surface.adjacency.sum(axis=1) + VOTE_WEIGHT * known + PRIOR_WEIGHT

@@ -65,7 +65,7 @@ def _solve_proximal_steps(directions: np.ndarray, in_view: np.ndarray, size: int
     z = 1 - 2 * turns / SPHERE_DIRECTIONS
     sphere = np.column_stack([np.sqrt(1 - z * z) * f(2.39996 * turns) for f in (np.cos, np.sin)] + [z])
     in_view = in_view | ~in_view.any(axis=1, keepdims=True)
-    nearest = np.where(in_view[..., None], np.float32(directions) @ np.float32(sphere.T), -1).max(axis=1)
+    nearest = np.where(in_view[..., None], directions @ sphere.T, -1).max(axis=1)
     penalties = np.interp(np.arccos(nearest.clip(-1, 1)), UNSEEN_ANGLES_RAD, (0, UNSEEN_WEIGHT / len(sphere)))
     seen = evaluate(directions)
     weighted = seen * (in_view / in_view.sum(axis=1, keepdims=True))[..., None]
