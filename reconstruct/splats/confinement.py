@@ -27,7 +27,7 @@ MAX_SEEN_GAP_VOXELS, RIM_STEPS = 2.5, 1
 # A blend is 0 at the object's color and 1 at the backdrop's. The spread is its angle off that line.
 MIN_BLEND, MAX_BLEND, BLEND_SPREAD = 0.4, 2.5, 0.3
 FADE_LOGITS, RETREAT_VOXELS = 2.5, 0.6
-MAX_VIEW_DEPENDENCE = 0.06  # The RMS change in color over all directions.
+MAX_VIEW_DEPENDENCE = 0.25  # The RMS change in color over all directions. A glossy top needs this much.
 # How far in RGB a guess may stray, and a trained splat at the foot or on its way to the backdrop's color.
 MAX_TRAINED_MISMATCH, MAX_GUESSED_MISMATCH = 0.12, 0.05
 
