@@ -112,6 +112,8 @@ def _deserialize(data: Any, arrays: Any) -> Any:
     if cls.__module__.partition(".")[0] in TRUSTED_PACKAGES:
         if hasattr(cls, "model_validate_json"):
             return cls.model_validate_json(content)
+        if is_dataclass(cls) and len(content) != len(fields(cls)):  # Defaults would hide what it lacks.
+            raise ValueError(f"other code stored its {name}")
         if is_dataclass(cls) or issubclass(cls, tuple):
             return cls(*(_deserialize(item, arrays) for item in content))
     raise ValueError(f"{kind} is not a type that a build stores")

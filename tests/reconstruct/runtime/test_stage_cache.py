@@ -47,3 +47,10 @@ def test_a_result_that_is_damaged_or_not_ours_is_worked_out_again(tmp_path, capl
     np.savez(path, tree=np.frombuffer(json.dumps(["pathlib:Path", ["x"]]).encode(), np.uint8))
     assert stages.run("stage", lambda: 2) == 2
     assert "not a type that a build stores" in caplog.text
+
+
+def test_a_result_from_before_its_class_gained_a_field_is_worked_out_again(tmp_path):
+    tree = ["reconstruct.core.surface_points:SurfacePoints", [None, None, 0.1]]
+    (tmp_path / "key").mkdir()
+    np.savez(tmp_path / "key" / "stage.npz", tree=np.frombuffer(json.dumps(tree).encode(), np.uint8))
+    assert StageCache(tmp_path, "key").run("stage", lambda: 1) == 1
