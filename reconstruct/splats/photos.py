@@ -39,7 +39,7 @@ def make_photos(views: Sequence[DepthView], device: torch.device, scale: float =
 
 
 class PhotoCache:
-    """A cache of views converted to `Photo` tensors, which holds only the most recently requested scale."""
+    """A cache of views converted to `Photo` tensors, which holds only those of the most recent request."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._scale = device, 0.0
@@ -47,9 +47,8 @@ class PhotoCache:
         self._photos: dict[int, tuple[DepthView, Photo]] = {}
 
     def get_photos(self, views: Sequence[DepthView], scale: float) -> list[Photo]:
-        if scale != self._scale:
-            self._scale = scale
-            self._photos = {}
+        wanted = {id(view) for view in views if scale == self._scale}
+        self._scale, self._photos = scale, {key: self._photos[key] for key in wanted & self._photos.keys()}
         new = [view for view in _select_color_views(views) if id(view) not in self._photos]
         for view, photo in zip(new, make_photos(new, self._device, scale), strict=True):
             self._photos[id(view)] = view, photo

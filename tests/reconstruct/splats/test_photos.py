@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -22,3 +23,11 @@ def test_an_album_makes_only_the_photos_that_it_lacks_and_follows_the_scale():
     assert kept is first
     assert (kept.color.max(), added.color.min()) == (0, 1)
     assert album.get_photos([dark], 0.5)[0].color.shape == (1, 3, 4, 6)
+
+
+def test_the_photos_of_replaced_views_are_freed():
+    cache = PhotoCache(torch.device("cpu"))
+    replaced = weakref.ref(cache.get_photos([grey_view(0)], 1.0)[0])
+    assert replaced() is not None
+    cache.get_photos([grey_view(255)], 1.0)
+    assert replaced() is None
