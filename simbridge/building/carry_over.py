@@ -336,6 +336,8 @@ def carry_robot(draft: Draft, former: AlignedScene, keeps_model: bool) -> Iterat
             yield f"the place and motors of {old.model}, since the robot is now {given.model}"
         if old.home or old.finger_friction:
             yield f"the home posture and finger friction of {old.model}, since the robot is now {given.model}"
+        if old.colors or old.gloss is not None or former.manifest.illumination:
+            yield f"the colors of {old.model} and the light on it, since the robot is now {given.model}"
         return
     model = {} if keeps_model else {"model": given.model, "description": given.description}
     robot = old.model_copy(update={"splats": {}, "scanned_posture": None, **model})
@@ -395,7 +397,7 @@ def _copy_backdrop(draft: Draft, former: AlignedScene, camera: Camera) -> Camera
     """Copy a camera's backdrop, if it has one. If the objects differ, they will be erased from it again."""
     if (backdrop := camera.backdrop) is None:
         return camera
-    (draft.folder / backdrop.photo).parent.mkdir(exist_ok=True)
+    (draft.folder / backdrop.photo).parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(former.folder / backdrop.photo, draft.folder / backdrop.photo)
     erased = backdrop.erased if former.same_shapes else []
     return camera.model_copy(update={"backdrop": backdrop.model_copy(update={"erased": erased})})

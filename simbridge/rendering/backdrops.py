@@ -5,6 +5,7 @@ bare background, in proportion to how much of the background's light reaches it.
 shadows therefore carry over to the photo.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+import torch
 from PIL import Image
 
 from cuda_kernels.shadows import Lighting
@@ -32,12 +34,22 @@ FEATHER_SHARE, SMOOTHING_SHARE = 0.01, 0.015
 
 
 class BackdropRenderer:
-    """Composites renders of `splats` over the backdrops of the scene in `folder`."""
+    """Composites renders of `splats` over the backdrops of the scene in `folder`.
 
-    def __init__(self, splats: SplatBodies, folder: Path) -> None:
-        self._splats = splats
+    `fixtures` has the pose of each fixture that is a body of its own. The photo shows them too.
+    """
+
+    def __init__(
+        self, splats: SplatBodies, folder: Path, fixtures: Mapping[int, np.ndarray] | None = None
+    ) -> None:
+        self._splats, self._folder = splats, folder
+        self._static_poses = {BACKGROUND_INDEX: np.eye(4), **(fixtures or {})}
         self._get_photo = lru_cache(MAX_CACHED_DIFFERENCES)(lambda name: read_backdrop(folder / name))
         self._get_difference = lru_cache(MAX_CACHED_DIFFERENCES)(self._compute_difference)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the renderer without its caches, so that a scene that has rendered can still be pickled."""
+        return type(self), (self._splats, self._folder, self._static_poses)
 
     def composite(
         self,
@@ -69,8 +81,10 @@ class BackdropRenderer:
 
     @cached_property
     def _matte(self) -> SplatBodies:
-        """The same bodies, of which the background is white and all others are black."""
-        return self._splats.with_flat_colors(self._splats.bodies == BACKGROUND_INDEX, background=1.0)
+        """The same bodies, of which the static ones are white and all others are black."""
+        bodies = self._splats.bodies
+        is_static = torch.isin(bodies, bodies.new_tensor(list(self._static_poses)))
+        return self._splats.with_flat_colors(is_static, background=1.0)
 
     @cached_property
     def _inferred(self) -> SplatBodies:
@@ -84,7 +98,7 @@ class BackdropRenderer:
         """
         camera, pose = Camera.model_validate_json(camera_json), np.frombuffer(pose_bytes).reshape(4, 4)
         assert camera.backdrop is not None
-        bodies = np.array([[np.eye(4), *[HIDDEN_POSE] * (self._splats.body_count - 1)]])
+        bodies = np.array([[self._static_poses.get(i, HIDDEN_POSE) for i in range(self._splats.body_count)]])
         size = (camera.width, camera.height)
         bare = self._splats.render(np.array(camera.intrinsics), pose, *size, bodies).to_numpy()[0]
         rendered = bare.rgb if camera.color_map is None else apply_color_map(bare.rgb, camera.color_map)

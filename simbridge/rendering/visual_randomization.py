@@ -53,7 +53,8 @@ class RandomizedRenderer:
         self._entities = entities
         self._marker = marker
         self._continued_support = _outline_continued_support(entities)
-        self._backdrops = BackdropRenderer(splats, entities.folder)
+        fixtures = {index: entities.poses()[index] for index in entities.indices("fixture")}
+        self._backdrops = BackdropRenderer(splats, entities.folder, fixtures)
         self._is_shaded = splats.find_shaded_bodies()  # The kernels shade these, and the image the rest.
 
     def render(
@@ -83,9 +84,8 @@ class RandomizedRenderer:
                 rgb = self._recolor(views[index], in_scene, matrices)
                 if params.changes("light_x_rad", "light_y_rad"):
                     gain = compute_relighting_gains(in_scene, pose[:3, 3], stored_lighting, lighting)
-                    rgb *= np.where((views.depth[index] > 0) & ~self._is_shaded[views.ids[index]], gain, 1)[
-                        ..., None
-                    ]
+                    is_relit = (views.depth[index] > 0) & ~self._is_shaded[views.ids[index]]
+                    rgb *= np.where(is_relit, gain, 1)[..., None]
                 views.rgb[index] = sensor_noise.round_to_uint8(rgb)
             if camera.backdrop is not None:  # This also applies the color map.
                 views = self._backdrops.composite(views, camera, cameras[0], bodies, fixed, scales, lighting)

@@ -175,6 +175,8 @@ def replace_robot(folder: Path, manifest: Manifest, description: RobotDescriptio
             logger.warning(
                 "%s does not keep the home posture, finger friction or motors of %s.", robot.model, old.model
             )
+        if old is not None and (old.colors or old.gloss is not None):
+            logger.warning("%s does not keep the colors or the gloss of %s.", robot.model, old.model)
         return RobotReplacement(robot, list(map(_drop_hand_calibration, manifest.cameras)), warnings)
     cameras = [remount_wrist_camera(camera, old_model, new_model) for camera in manifest.cameras]
     changes: dict[str, object] = {"model": robot.model, "description": robot.description}

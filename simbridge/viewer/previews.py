@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from reconstruct.scene.reader import read_manifest
+from simbridge.editing.backdrops import update_backdrops
 from simbridge.editing.corrections import (
     apply_corrections,
     apply_reshaping,
@@ -15,6 +16,7 @@ from simbridge.editing.corrections import (
     list_new_reshapings,
 )
 from simbridge.editing.draft import Draft
+from simbridge.editing.fill import clear_fill
 from simbridge.editing.schema import Corrections
 from simbridge.rollout.scene_snapshot import SceneSnapshot
 
@@ -63,6 +65,7 @@ class Previewer:
         def finish(draft: Draft) -> None:
             change_robot_and_cameras(draft, corrections, self._file)
             draft.place_robot()
+            draft.manifest = update_backdrops(draft.folder, clear_fill(draft.folder, draft.manifest))
 
         key = self._run_stage(key, corrections.model_dump_json(include={"robot", "cameras"}), finish)
         return Preview(reshaped, self._stages[key], key)

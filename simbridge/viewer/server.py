@@ -30,6 +30,13 @@ INITIAL_VIEW_TRANSFORM = 1.1 * rotation_about_z(0.6)
 VIEW_FIELD_OF_VIEW_RAD = np.radians(60)  # Vertical.
 
 
+class UnsharedServer(viser.ViserServer):
+    """Never opens viser's public tunnel. Any client may request it, and it would bypass the token."""
+
+    def request_share_url(self, verbose: bool = True) -> None:
+        return None
+
+
 def serve_viewer(
     folder: Path,
     episode: Path | None,
@@ -98,7 +105,7 @@ def _open_server(stack: ExitStack, host: str, port: int, is_public: bool) -> tup
     """Start viser, behind a relay if `host` is public. Return it and its URL. `stack` stops both."""
     address = (LOOPBACK, 0) if is_public else (host, port)
     with silence_native_output():  # It prints a banner.
-        server = viser.ViserServer(*address, label="simbridge", verbose=False)
+        server = UnsharedServer(*address, label="simbridge", verbose=False)
     stack.callback(server.stop)
     server.gui.configure_theme(show_share_button=False, show_logo=False)
     if is_public:

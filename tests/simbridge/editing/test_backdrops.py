@@ -1,8 +1,10 @@
+import pickle
 import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from gymnasium.vector.utils import CloudpickleWrapper
 from PIL import ExifTags, Image
 
 import simbridge
@@ -96,6 +98,21 @@ def test_episodes_show_the_photo_and_a_randomized_camera_turns_it(backed, room, 
     turned = observe(env, {"environment.fixed.camera_yaw_rad": float(np.diff(np.arctan(rays))[0])})
     assert np.abs(turned - room)[corner].mean() > 25  # The stripes have moved by about their width.
     assert turned[corner].std(axis=1).mean() > 15 and (turned[:20, [0, -1], 2] < 90).all()
+
+
+def test_a_randomized_episode_shows_a_fixture_and_its_shadow_as_the_photo_does(backed, room, open_env):
+    env = open_env(backed, "reach", observations=["rgb_fixed"])
+    observe(env, {"environment.cube.hue_rad": 0.5})
+    snapshot, static = env.snapshot(), env.world.entities.indices("background", "fixture")
+    poses = np.array([pose if i in static else AWAY for i, pose in enumerate(snapshot.scene_from_body)])
+    bare = replace(snapshot, scene_from_body=poses, goal=AWAY[:3, 3])
+    rgb = env.rig.render(backed.manifest.cameras[0], [bare]).rgb[0]
+    assert (np.abs(rgb.astype(int) - room).max(axis=2) > 15).sum() < 20
+
+
+def test_a_scene_that_has_shown_its_backdrop_can_be_sent_to_a_vector_environment(backed):
+    backed.render(camera="fixed")
+    assert pickle.dumps(CloudpickleWrapper(backed))
 
 
 def test_the_robot_and_objects_in_the_photo_leave_no_ghosts(plain, backed, room, open_env, tmp_path, caplog):

@@ -1,4 +1,5 @@
 import shutil
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -7,11 +8,15 @@ import simbridge
 from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import look_at, transform_points
 from simbridge.exports.formats import export_scene
+from simbridge.rendering.scene_splats import load_scene_splats
+from simbridge.scene import Scene
+from simbridge.viewer.session import SetupSession
 from tests.simbridge.scenes import INTRINSICS, Thing, block, write_scene
 
 pytestmark = pytest.mark.slow
 
 HORIZON = (INTRINSICS, look_at((0.6, 0, 0.3), (0, 0, 0.3)), 160, 120)
+FAR_CAMERA = {"position": [5, 0, 3], "look_at": [0, 0, 0], "fov_degrees": 6}
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +35,18 @@ def test_a_stored_scene_gets_a_fill_that_only_cameras_see(filled, tmp_path):
 
 def test_the_room_makes_way_for_a_camera_and_can_be_removed(filled, tmp_path):
     folder = shutil.copytree(filled.folder, tmp_path / "scene")
-    far = {"position": [5, 0, 3], "look_at": [0, 0, 0], "fov_degrees": 6}
-    scene = simbridge.edit(folder, {"cameras": {"fixed": far}})
+    scene = simbridge.edit(folder, {"cameras": {"fixed": FAR_CAMERA}})
     assert np.count_nonzero(scene.render(camera="fixed").ids) > 50
     scene = simbridge.edit(folder, {"background": {"fill": False}})
     assert scene.manifest.background.fill is None and not (folder / "background/fill.ply").exists()
+
+
+def test_the_room_makes_way_for_a_camera_in_the_viewer(filled):
+    with closing(SetupSession(filled.folder)) as session:
+        session.change({"cameras": {"fixed": FAR_CAMERA}})
+        folder, manifest = session.preview.final.folder, session.preview.final.manifest
+        scene = Scene(folder, manifest, filled.device, load_scene_splats(folder, manifest, filled.device))
+        assert np.count_nonzero(scene.render(camera="fixed").ids) > 50
 
 
 def test_the_continued_table_is_recolored_with_the_table(filled, open_env):
