@@ -38,7 +38,9 @@ class PhotoView(DepthView):
     moving: np.ndarray | None = None  # A mask of the depth pixels that show something moving.
 
 
-def make_depth_view(frame: Frame, pose: np.ndarray, typical_depth: float, longest_side: int) -> DepthView:
+def make_depth_view(
+    frame: Frame, pose: np.ndarray, typical_depth: float, longest_side: int, *, keep_full_photo: bool = True
+) -> DepthView:
     """Convert a frame to a downscaled `DepthView`, with cleaned depth and per-pixel fusion weights."""
     scale = min(MAX_DEPTH_SIDE_PX / max(frame.depth.shape), 1.0)
     shape, intrinsics = scale_camera(frame.depth.shape, frame.depth_intrinsics, scale)
@@ -51,7 +53,8 @@ def make_depth_view(frame: Frame, pose: np.ndarray, typical_depth: float, longes
     if frame.color is None:
         return DepthView(depth, intrinsics, pose, weights)
     color = resize_color(frame.color, frame.color_intrinsics, min(longest_side / max(frame.color.shape), 1.0))
-    return PhotoView(depth, intrinsics, pose, weights, *color, _compress_full_photo(frame, longest_side))
+    full_photo = _compress_full_photo(frame, longest_side) if keep_full_photo else None
+    return PhotoView(depth, intrinsics, pose, weights, *color, full_photo)
 
 
 def _compress_full_photo(frame: Frame, longest_side: int) -> FullPhoto | None:

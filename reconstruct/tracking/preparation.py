@@ -86,7 +86,8 @@ def prepare_frames(
 
     def read(index: int) -> DepthView:
         frame = scan.load_without_color(index) if index in selection.blurred else scan[index]
-        return make_depth_view(frame, poses[index], depth, longest_side)
+        is_keyframe = index in selection.training  # Only these give close-ups.
+        return make_depth_view(frame, poses[index], depth, longest_side, keep_full_photo=is_keyframe)
 
     training = list(track(prefetch_map(read, selection.training), "Reading frames", len(selection.training)))
     refiner = ViewRefiner(training, depth, keep_all=scan.has_few_views)
