@@ -27,6 +27,7 @@ MAX_SEEN_GAP_VOXELS, RIM_STEPS = 2.5, 1
 # A blend is 0 at the object's color and 1 at the backdrop's. The spread is its angle off that line.
 MIN_BLEND, MAX_BLEND, BLEND_SPREAD = 0.4, 2.5, 0.3
 FADE_LOGITS, RETREAT_VOXELS = 2.5, 0.6
+MIN_EXCESS = 1e-4  # A color that was clamped before exceeds its limit by less, through rounding.
 MAX_VIEW_DEPENDENCE = 0.25  # The RMS change in color over all directions. A glossy top needs this much.
 # How far in RGB a guess may stray, and a trained splat at the foot or on its way to the backdrop's color.
 MAX_TRAINED_MISMATCH, MAX_GUESSED_MISMATCH = 0.12, 0.05
@@ -92,7 +93,7 @@ def confine_splats(splats: Gaussians, appearance: Appearance) -> Gaussians:
     sh_dc = splats.sh_dc - tensor(excess[:, None] * errors / SH_DC)
     # A splat that training pulls toward the backdrop's color stands in front of the backdrop. It fades,
     # except that a guessed wall moves inward, which leaves no hole.
-    is_stray, normals = is_foreign & (excess > 0), appearance.surface.normals[rows]
+    is_stray, normals = is_foreign & (excess > MIN_EXCESS), appearance.surface.normals[rows]
     retreats = is_stray & is_guess & (np.abs(normals[:, 2]) < MIN_TOP_COSINE)
     return replace(
         splats,
