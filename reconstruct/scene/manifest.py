@@ -90,6 +90,14 @@ class Part(Record):
     visual: RelativePath | None = Field(default=None, exclude_if=lambda path: path is None)
 
 
+class Contact(Record):
+    """The shadow and reflected color that an object leaves on the surface that it stands on."""
+
+    image: RelativePath  # RGB gains, in which 128 changes nothing.
+    pixel_size_m: float = Field(gt=0)
+    object_from_image: Transform  # The image's frame has its origin at the center, x right and y up.
+
+
 class SceneObject(Record):
     """A movable object. Its frame has z up and its origin at the center of its underside, as scanned."""
 
@@ -118,9 +126,11 @@ class SceneObject(Record):
     visual: RelativePath | None = Field(default=None, exclude_if=lambda path: path is None)
     # The angle about z by which corrections have turned the object from its heading in the scan.
     turned_rad: float = Field(default=0.0, exclude_if=lambda angle: not angle)
+    contact: Contact | None = Field(default=None, exclude_if=lambda contact: contact is None)
 
     def files(self) -> list[str]:
         names = [self.splats, self.mesh, self.collision, self.urdf, self.visual]
+        names += [self.contact.image] if self.contact else []
         names += [name for part in self.parts for name in (part.splats, part.visual)]
         return [name for name in names if name]
 

@@ -33,7 +33,7 @@ def inpaint_background(
     kept = (owners > 0) | splats.is_inferred().numpy()
     kept[~kept] = ~occlusion.count_sightings(splats.means.numpy()[~kept]).hidden
     patches = []
-    for group in _group_by_surface(bodies, voxel):
+    for group in group_by_surface(bodies, voxel):
         owner = group[0].supporting_body
         rows = kept & (owners == owner)
         carrier = bodies[owner - 1] if owner else None
@@ -58,7 +58,7 @@ def inpaint_background(
     )
 
 
-def _group_by_surface(bodies: Sequence[SurfacePoints], voxel: float) -> list[list[SurfacePoints]]:
+def group_by_surface(bodies: Sequence[SurfacePoints], voxel: float) -> list[list[SurfacePoints]]:
     """Group the bodies that stand at the same height on the same body."""
     groups: list[list[SurfacePoints]] = []
     for body in sorted(bodies, key=lambda body: (body.supporting_body, body.base_height)):

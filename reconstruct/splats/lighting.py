@@ -124,10 +124,10 @@ class StaticShadows:
     scene_from_body: np.ndarray
 
     def remove_from(self, splats: Gaussians, owners: np.ndarray) -> Gaussians:
-        return _scale_colors(splats, 1 / self._gains_at(splats, owners))
+        return scale_splat_colors(splats, 1 / self._gains_at(splats, owners))
 
     def cast_on(self, splats: Gaussians, owners: np.ndarray) -> Gaussians:
-        return _scale_colors(splats, self._gains_at(splats, owners))
+        return scale_splat_colors(splats, self._gains_at(splats, owners))
 
     def render_gains(
         self,
@@ -155,7 +155,7 @@ class StaticShadows:
         return Shadows.from_casters(self.casters, make_lighting(self.light), device)
 
 
-def _scale_colors(splats: Gaussians, gains: np.ndarray) -> Gaussians:
+def scale_splat_colors(splats: Gaussians, gains: np.ndarray) -> Gaussians:
     factors, middle = splats.means.new_tensor(gains), 0.5 / SH_DC
     sh_dc = torch.minimum((splats.sh_dc + middle) * factors - middle, splats.sh_dc.clamp(min=middle))
     return replace(splats, sh_dc=sh_dc, sh_rest=splats.sh_rest * factors[:, None])

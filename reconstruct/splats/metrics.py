@@ -20,6 +20,7 @@ from reconstruct.scans.pyramid import Thumbnail
 from reconstruct.scans.validation import sample_indices
 from reconstruct.scans.views import get_view_color, make_view_thumbnail
 from reconstruct.scene.manifest import Quality, Workspace
+from reconstruct.splats.contact_shading import bake_contacts, render_contact_gains
 from reconstruct.splats.lighting import StaticShadows
 from reconstruct.splats.perceptual import average_patches, compute_patch_distances
 from reconstruct.splats.photos import render_thumbnail
@@ -60,7 +61,9 @@ def measure_quality(
         return Quality()
     splats = separated.splats
     given, best, inside = [], [], []
+    unmoved = np.tile(np.eye(4), (len(shadows.casters), 1, 1))
     shaded = shadows.cast_on(splats, separated.owners)
+    shaded = bake_contacts(shaded, separated.owners, separated.contacts, unmoved)
 
     def measure_errors(view: DepthView) -> _Errors:
         color, intrinsics = get_view_color(view)
@@ -69,6 +72,7 @@ def measure_quality(
         rendered = rendering.color[0].permute(1, 2, 0).cpu().numpy().clip(0, 1)
         depth = rendering.depth[0].cpu().numpy()
         rendered = rendered * shadows.render_gains(splats, separated.owners, intrinsics, pose, color.shape)
+        rendered = np.minimum(rendered * render_contact_gains(separated, view), 1)
         known = view.depth > 0
         local = make_pixel_rays(intrinsics, color.shape) * np.where(known, view.depth, depth)[..., None]
         in_workspace = _is_in_workspace(workspace, transform_points(pose, local))

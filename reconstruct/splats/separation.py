@@ -1,13 +1,14 @@
 """Assign splats to the objects and the background, and inpaint what moving an object will reveal."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from scipy import ndimage
 from scipy.spatial import KDTree
 
+from cuda_kernels.contact_shading import ContactMap
 from cuda_kernels.gaussians import Gaussians, concatenate
 from cuda_kernels.tsdf import DepthView
 from reconstruct.core.surface_points import SurfacePoints
@@ -43,6 +44,7 @@ class SeparatedSplats:
     frozen: np.ndarray  # (N,) bool: splats that training would discolor or disturb.
     inpainted: np.ndarray  # (N,) bool: the inpainted splats, which are also frozen.
     appearances: Sequence[Appearance] = ()  # One for each object, to which training confines it.
+    contacts: Mapping[int, ContactMap] = field(default_factory=dict)  # By owner, in the scene frame.
 
     def extend_background(self, splats: Gaussians) -> "SeparatedSplats":
         """Return a copy that holds `splats`: the current splats, followed by new ones for the background."""
@@ -50,7 +52,7 @@ class SeparatedSplats:
         owners, frozen, inpainted = (
             np.pad(values, added) for values in (self.owners, self.frozen, self.inpainted)
         )
-        return SeparatedSplats(splats, owners, frozen, inpainted, self.appearances)
+        return SeparatedSplats(splats, owners, frozen, inpainted, self.appearances, self.contacts)
 
 
 def separate_splats(

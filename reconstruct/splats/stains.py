@@ -53,6 +53,8 @@ def find_stains(
 
     faint = select_adjoining(MIN_FAINT_CONTRAST)
     tints = (colors - fill_smoothly(colors, known & ~faint)) * faint[..., None]
+    # Far from the objects, a change of brightness alone is more likely the surface's own shading.
+    tints -= tints.mean(axis=2, keepdims=True) * (2 * nearness[..., None] - 1).clip(0, 1).astype(np.float32)
     return Stains(select_adjoining(MIN_STRONG_CONTRAST), tints)
 
 

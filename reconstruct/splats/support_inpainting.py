@@ -54,7 +54,7 @@ def inpaint_support(
     level, means = float(np.mean([body.base_height for body in bodies])), splats.means.numpy()
     heights = (means[:, 2] - level) / voxel
     in_slab = np.abs(heights) < SLAB_VOXELS
-    margins = [_choose_stain_margin(body, voxel) for body in bodies]
+    margins = [choose_stain_margin(body, voxel) for body in bodies]
     view = _choose_view(select_splats(splats, in_slab), bodies, level, max(margins), voxel)
     rows, columns, in_view = view.locate(means)
     in_slab &= in_view
@@ -69,7 +69,7 @@ def inpaint_support(
     ground, owner = select_splats(splats, in_slab), bodies[0].supporting_body
     top = view.render(ground)
 
-    distances = np.array([_measure_foot_distances(view, body, voxel) for body in bodies])
+    distances = np.array([measure_foot_distances(view, body, voxel) for body in bodies])
     feet = (distances.min(axis=0) < RIM_VOXELS * voxel) & (is_free | (carrier is None))
     sightings = occlusion.count_sightings(view.points, owner)
     covered = (top.opacity > MIN_OPACITY) & ~feet & ~sightings.hidden
@@ -93,7 +93,7 @@ def inpaint_support(
     patch = make_textured_patch(photo, image, known, hole & extent, view.spacing, sh_count, carrier is None)
     cleaned = replace(splats, sh_dc=splats.sh_dc - torch.from_numpy(stains.tints[rows, columns]) / SH_DC)
     replaced = in_slab & hole[rows, columns]
-    recolored = in_slab & ~replaced & stains.tints.any(axis=2)[rows, columns]
+    recolored = in_slab & ~replaced & np.asarray(stains.tints.any(axis=2))[rows, columns]
     return replaced | recolored, concatenate([select_splats(cleaned, recolored), patch.mark_inferred()])
 
 
@@ -113,7 +113,7 @@ def _find_hole(covered: np.ndarray, feet: np.ndarray, extent: np.ndarray, sighti
     return hole | (extent & ~ndimage.binary_opening(~hole, iterations=MIN_STRIP_PX, border_value=1))
 
 
-def _choose_stain_margin(body: SurfacePoints, voxel: float) -> float:
+def choose_stain_margin(body: SurfacePoints, voxel: float) -> float:
     return max(STAIN_MARGIN_VOXELS * voxel, STAIN_MARGIN_HEIGHTS * float(np.ptp(body.points[:, 2])))
 
 
@@ -130,7 +130,7 @@ def _choose_view(
     return TopView.around(low, high, level, max(spacing, (high - low).max() / MAX_IMAGE_SIDE_PX))
 
 
-def _measure_foot_distances(view: TopView, body: SurfacePoints, voxel: float) -> np.ndarray:
+def measure_foot_distances(view: TopView, body: SurfacePoints, voxel: float) -> np.ndarray:
     """Return each pixel's distance in meters from the part of a body that is close above the surface."""
     is_low = body.points[:, 2] < body.base_height + max(SLAB_VOXELS * voxel, body.spacing)
     foot = view.rasterize(body.points[is_low])

@@ -23,6 +23,7 @@ from reconstruct.scene.shadow_casters import fit_shadow_casters
 from reconstruct.scene.splat_operations import select_splats
 from reconstruct.splats.background_inpainting import inpaint_background
 from reconstruct.splats.close_ups import Focus
+from reconstruct.splats.contact_shading import estimate_contacts, render_contact_gains
 from reconstruct.splats.floaters import FloaterFinder
 from reconstruct.splats.importing import align_splats, read_external_ply
 from reconstruct.splats.initialization import cover_depth_gaps
@@ -97,7 +98,13 @@ def train_splats(
 
     def finish(separated: SeparatedSplats) -> SeparatedSplats:
         separated = inpaint_background(separated, layout.surface_points, ScanCamera.from_views(views), voxel)
-        return resume(separated, 1.0, "Fitting the objects' edges")
+        posed = [trainer.apply_pose(view, index) for index, view in enumerate(views)]
+        contacts = estimate_contacts(separated, layout.surface_points, posed, voxel)
+        separated = replace(separated, contacts=contacts)
+        views[:] = [_remove_contact_shading(view, separated) for view in posed]
+        for index, crop in close_ups.items():
+            close_ups[index] = _remove_contact_shading(trainer.apply_pose(crop, index), separated)
+        return replace(resume(separated, 1.0, "Fitting the objects' edges"), contacts=contacts)
 
     def prepare(view: DepthView, index: int) -> DepthView:
         return _prepare_view(trainer.apply_pose(view, index), separated, shadows)
@@ -135,6 +142,9 @@ def import_splats(path: Path, fusion: FusedScan, layout: RigidBodies, device: to
     cameras = ScanCamera.from_views(frames.training)
     separated = separate_splats(splats, layout.surface_points, fused.resolution.voxel, shadows, cameras)
     separated = inpaint_background(separated, layout.surface_points, cameras, fused.resolution.voxel)
+    views = [_remove_photo_shadows(view, separated, shadows) for view in frames.training]
+    contacts = estimate_contacts(separated, layout.surface_points, views, fused.resolution.voxel)
+    separated = replace(separated, contacts=contacts)
     fill = make_fill(separated, frames.training, layout)
     quality = measure_quality(add_fill(separated, fill), shadows, frames, color, layout.workspace)
     return SplatResult(separated, color, shadows.light, quality, warnings, fill)
@@ -163,4 +173,14 @@ def _remove_photo_shadows(view: DepthView, separated: SeparatedSplats, shadows: 
     color, intrinsics = get_view_color(view)
     pose = view.world_from_camera
     gains = shadows.render_gains(separated.splats, separated.owners, intrinsics, pose, color.shape)
-    return replace(view, color=np.minimum(color / gains + 0.5, 255).astype(np.uint8))
+    return _divide_photo(view, gains)
+
+
+def _remove_contact_shading(view: DepthView, separated: SeparatedSplats) -> DepthView:
+    if view.color is None or not separated.contacts:
+        return view
+    return _divide_photo(view, render_contact_gains(separated, view))
+
+
+def _divide_photo(view: DepthView, gains: np.ndarray) -> DepthView:
+    return replace(view, color=np.minimum(get_view_color(view)[0] / gains + 0.5, 255).astype(np.uint8))

@@ -12,6 +12,7 @@ from reconstruct.bodies.rigid_bodies import RigidBodies
 from reconstruct.core.transforms import invert
 from reconstruct.scans.validation import sample_indices
 from reconstruct.scans.views import get_view_color
+from reconstruct.scene.contact_images import write_contact
 from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.scene.splat_operations import select_splats, transform_splats
 from reconstruct.scene.writer import write_background, write_fill, write_object
@@ -33,6 +34,8 @@ def write_scene(
     for owner, body in enumerate(layout.bodies, start=1):
         local = transform_splats(select_splats(splats, owners == owner), invert(body.scene_from_object))
         objects.append(write_object(folder, f"object_{owner}", body, local))
+        if owner in result.separated.contacts:
+            objects[-1] = write_contact(folder, objects[-1], result.separated.contacts[owner])
         if body.coarse:
             warnings.append(make_coarse_warning(objects[-1].name))
     warnings += [make_assumed_floor_warning(objects[number].name) for number in layout.assumed_floors]

@@ -11,7 +11,7 @@ import trimesh
 
 from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.transforms import make_pose, rotation_about_z, transform_points
-from reconstruct.scene.manifest import Part, PhysicalValue, SceneObject
+from reconstruct.scene.manifest import Contact, Part, PhysicalValue, SceneObject
 from reconstruct.scene.mass_properties import with_mass
 from reconstruct.scene.reader import read_triangles
 from reconstruct.scene.urdf import Urdf, read_urdf, write_urdf_document
@@ -109,13 +109,14 @@ def copy_object_files(entry: SceneObject, source: Path, target: Path, name: str)
         raise InputError(f"An object is called {name!r}, which leads out of its folder. Fix scene.json.")
     shutil.copytree(old, target / "objects" / name)
 
-    def relocate(record: SceneObject | Part, *fields: str) -> dict[str, str]:
+    def relocate(record: SceneObject | Part | Contact, *fields: str) -> dict[str, str]:
         paths = {field: source / file for field in fields if (file := getattr(record, field))}
         return {field: f"objects/{name}/{path.relative_to(old).as_posix()}" for field, path in paths.items()}
 
     files = relocate(entry, "splats", "mesh", "collision", "urdf", "visual")
+    contact = entry.contact and entry.contact.model_copy(update=relocate(entry.contact, "image"))
     parts = [part.model_copy(update=relocate(part, "splats", "visual")) for part in entry.parts]
-    return entry.model_copy(update={"name": name, "parts": parts, **files})
+    return entry.model_copy(update={"name": name, "parts": parts, "contact": contact, **files})
 
 
 def rename_object(draft: Draft, old: str, new: str) -> None:

@@ -9,6 +9,7 @@ from reconstruct.core.transforms import make_pose
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.splat_operations import select_splats, transform_splats
 from reconstruct.scene.splat_ply import read_ply
+from reconstruct.splats.contact_shading import bake_contacts
 from reconstruct.splats.lighting import StaticShadows
 from simbridge.scene import load_scene
 
@@ -22,6 +23,7 @@ def write_splats(scene: Path, manifest: Manifest, out: Path) -> Path:
     owners = bodies.bodies.numpy()  # The body indices are in ascending order.
     parts = (select_splats(bodies.gaussians, owners == body) for body in range(len(poses)))
     splats = concatenate([transform_splats(part, pose) for part, pose in zip(parts, poses, strict=True)])
+    splats = bake_contacts(splats, owners, bodies.contacts, poses)
     if manifest.light is not None:
         splats = StaticShadows(manifest.light, bodies.casters, poses).cast_on(splats, owners)
     if manifest.background.fill is not None:  # A viewer that frames the whole file would show only its walls.

@@ -19,6 +19,7 @@ def render_inferred_shares(
 
     The views are given as for `SplatBodies.render`.
     """
-    painted = replace(splats.with_flat_colors(splats.gaussians.is_inferred(), background=1.0), lighting=None)
+    painted = splats.with_flat_colors(splats.gaussians.is_inferred(), background=1.0)
+    painted = replace(painted, lighting=None, contacts={})
     views = painted.render(intrinsics, scene_from_camera, width, height, scene_from_body).to_numpy()
     return views.rgb[..., 0] / np.float32(255)

@@ -10,20 +10,23 @@ import numpy as np
 import torch
 
 from cuda_kernels.batch_renderer import BatchRenderer, StaticLayerCache
+from cuda_kernels.contact_shading import ContactMap, ContactShading
 from cuda_kernels.gaussians import SH_DC, Gaussians, concatenate
 from cuda_kernels.illumination import EVEN_ILLUMINATION, Illumination
 from cuda_kernels.meshes import Mesh, MeshRenderer
 from cuda_kernels.shadows import Lighting, ShadowCaster, Shadows
 from cuda_kernels.views import Views
 from reconstruct.core.transforms import make_pose, rotation_about_z
+from reconstruct.scene.contact_images import read_contact
 from reconstruct.scene.dilation import read_splats_for_rendering
-from reconstruct.scene.entities import BACKGROUND_INDEX, Entity, EntityTable
+from reconstruct.scene.entities import BACKGROUND_INDEX, Entity, EntityKind, EntityTable
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_triangles
 from reconstruct.scene.shadow_casters import fit_shadow_casters, make_lighting
 from reconstruct.scene.splat_operations import transform_splats
 from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.triangles import Triangles
+from reconstruct.splats.contact_shading import bake_contacts
 from reconstruct.splats.illumination import find_surface_normals, get_illumination
 from reconstruct.splats.lighting import StaticShadows
 from simbridge.rendering.images import Supersampler, View
@@ -57,6 +60,8 @@ class SplatBodies:
     surfaces: torch.Tensor | None = None  # (N, 4), from `Illumination.describe_surfaces`; 0 keeps a color.
     meshes: Sequence[tuple[int, Mesh]] = ()  # Each with its body.
     hidden_bodies: Sequence[int] = ()  # Those whose splats are not drawn.
+    contacts: Mapping[int, ContactMap] = field(default_factory=dict)  # By body.
+    carrier_count: int = 1  # Contact shading falls only on this many bodies, which excludes the robots.
     _static_layers: dict[Hashable, StaticLayerCache] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -144,6 +149,8 @@ class SplatBodies:
         if self._shadows is not None:
             shadows = self._shadows if lighting is None else self._shadows.with_lighting(lighting)
             shadows.cast_on(rendered, views)
+        if self.contacts:
+            self._contact_shading.cast_on(rendered, views)
         images = View(rendered.rgb, rendered.depth, rendered.ids)
         return sampler.downsample(images.to_numpy() if rendered.rgb.is_cpu else images)
 
@@ -166,6 +173,10 @@ class SplatBodies:
         if self.lighting is None:
             return None
         return Shadows.from_casters(self.casters, self.lighting, self.gaussians.device)
+
+    @cached_property
+    def _contact_shading(self) -> ContactShading:
+        return ContactShading(self.contacts, self.carrier_count, self.gaussians.device)
 
     def _get_static_layer(self, view: Views) -> StaticLayerCache:
         pinhole, pose = view.pinholes.numpy(), view.camera_from_body.numpy()[0, 0]
@@ -195,7 +206,13 @@ def load_scene_splats(folder: Path, manifest: Manifest, device: torch.device) ->
     background = replace(background, illumination=get_illumination(manifest, scanned))
     if manifest.light is not None:
         background = replace(background, lighting=make_lighting(manifest.light), casters=[[]])
-    return add_stored_splats(background, entities, entities.of_kind("object", "part"))
+    bodies = add_stored_splats(background, entities, entities.of_kind("object", "part"))
+    return replace(bodies, contacts=_load_contacts(entities, "object"), carrier_count=bodies.body_count)
+
+
+def _load_contacts(entities: EntityTable, kind: EntityKind) -> dict[int, ContactMap]:
+    records = {entity.index: entity.entry.contact for entity in entities.of_kind(kind) if entity.entry}
+    return {index: read_contact(entities.folder, record) for index, record in records.items() if record}
 
 
 def add_stored_splats(bodies: SplatBodies, entities: EntityTable, added: list[Entity]) -> SplatBodies:
@@ -229,6 +246,8 @@ def _complete_background(splats: Gaussians, entities: EntityTable) -> Gaussians:
         casters = [[], *(_load_casters(folder, fixture) for fixture in fixtures)]
         poses = entities.poses()[entities.indices("background", "fixture")]
         splats = StaticShadows(light, casters, poses).cast_on(splats, np.zeros(len(splats), np.int32))
+    contacts = _load_contacts(entities, "fixture")
+    splats = bake_contacts(splats, np.zeros(len(splats), np.int32), contacts, entities.poses())
     placed = [
         transform_splats(read_splats_for_rendering(entities, entity), entity.stored_pose)
         for entity in fixtures

@@ -3,6 +3,7 @@
 #include "rows.h"
 // The shared headers follow rows.h, since their templates need its overloads.
 #include "../common/adam.h"
+#include "../common/contact_shading.h"
 #include "../common/loss.h"
 #include "../common/meshing.h"
 #include "../common/project_backward.h"
@@ -52,3 +53,4 @@ void draw_meshes(SB_MESH_PARAMETERS, unsigned char* rgb, float* depth, int* ids)
 void hidden_light(SB_CASTERS_PARAMETERS, const float* points, const int* bodies, float* hidden);
 void shade_lattice(SB_SHADED_PARAMETERS, float* gains);
 void shade_cells(SB_SHADED_PARAMETERS, const float* gains, unsigned char* rgb);
+void shade_contacts(SB_CONTACT_PARAMETERS, unsigned char* rgb);

@@ -82,4 +82,5 @@ SB_MODULE(SB_MODULE_NAME) {
   SB_DEFINE(hidden_light);
   SB_DEFINE(shade_lattice);
   SB_DEFINE(shade_cells);
+  SB_DEFINE(shade_contacts);
 }

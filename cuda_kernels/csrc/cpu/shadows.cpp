@@ -3,7 +3,7 @@
 
 namespace {
 
-constexpr Index kPointsInTask = 256, kRowsInTask = 4;
+constexpr Index kPointsInTask = 256, kRowsInTask = 4, kRunsInTask = 128;
 
 // The nodes from `first` on, as far as its row goes.
 SB_INLINE void write_nodes(const ShadedImages& images, Node first, float* gains) {
@@ -48,4 +48,11 @@ void shade_lattice(SB_SHADED_PARAMETERS, float* gains) {
 
 void shade_cells(SB_SHADED_PARAMETERS, const float* gains, unsigned char* rgb) {
   for_nodes(SB_SHADED, count, 1, [=](const ShadedImages& images, Node node) { images.shade_cell(node, gains, rgb); });
+}
+
+void shade_contacts(SB_CONTACT_PARAMETERS, unsigned char* rgb) {
+  parallel_ranges(count, kRunsInTask, [&](Index begin, Index end) {
+    const ContactImages images = SB_CONTACT;
+    for (Index run = begin; run < end; ++run) images.shade_run(run, rgb);
+  });
 }

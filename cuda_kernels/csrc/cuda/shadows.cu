@@ -1,4 +1,5 @@
 // Soft shadows, a point or a node of the lattice to a thread.
+#include "../common/contact_shading.h"
 #include "../common/shaded_images.h"
 #include "launch.cuh"
 
@@ -18,4 +19,8 @@ SB_KERNEL shade_lattice(SB_SHADED_PARAMETERS, float* gains) {
 SB_KERNEL shade_cells(SB_SHADED_PARAMETERS, const float* gains, unsigned char* rgb) {
   const ShadedImages images = SB_SHADED;
   if (thread_number() < count) images.shade_cell(images.node_at(int(thread_number())), gains, rgb);
+}
+
+SB_KERNEL shade_contacts(SB_CONTACT_PARAMETERS, unsigned char* rgb) {
+  if (thread_number() < count) SB_CONTACT.shade_run(thread_number(), rgb);
 }

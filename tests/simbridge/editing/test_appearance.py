@@ -2,19 +2,23 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import trimesh
 from PIL import Image
 
 import simbridge
+from cuda_kernels.contact_shading import ContactMap
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import look_at
+from reconstruct.scene.contact_images import write_contact
 from reconstruct.scene.manifest import Robot, UnseenSurface
 from reconstruct.scene.reader import read_manifest
 from simbridge.editing.draft import Draft
 from simbridge.editing.robot_colors import change_appearance
 from simbridge.editing.schema import ObjectValues, RobotChange
-from simbridge.editing.values import apply_values
+from simbridge.editing.values import apply_values, rename_object
 from simbridge.rendering.robot_meshes import load_link_meshes, paint_link
+from simbridge.rendering.scene_splats import load_scene_splats
 from simbridge.robots.model import PANDA
 from tests.simbridge.scenes import INTRINSICS, Thing, block, write_scene
 
@@ -42,6 +46,24 @@ def test_colors_are_set_for_the_robot_a_material_or_a_link_and_dark_parts_stay_d
     assert list_colors("panda_link3", reset_appearance=True) == {(255, 255, 255), (64, 64, 64)}
     with pytest.raises(InputError, match="panda_link3"):
         list_colors("panda_link3", colors={"panda_lnk3": "#ff0000"})
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_contact_shading_survives_a_renaming_and_fixing(draft, fixed):
+    def render():
+        splats = load_scene_splats(draft.folder, draft.manifest, torch.device("cpu"))
+        poses = np.array([[np.eye(4), pose]])
+        camera = np.array([[80, 0, 39.5], [0, 80, 29.5], [0, 0, 1]]), look_at((-0.15, -0.1, 0.4), pose[:3, 3])
+        return splats.render(*camera, 80, 60, poses, fixed=True).rgb[0].astype(float)
+
+    pose = np.array(draft.entries["box"].scene_from_object)
+    plain, contact = render(), ContactMap(np.full((16, 16, 3), 64, np.uint8), 0.01, pose)
+    draft.put(write_contact(draft.folder, draft.entries["box"], contact), fixed=fixed)
+    rename_object(draft, "box", "crate")
+    assert "objects/crate/contact.png" in draft.manifest.files()
+    ratios = (render() + 1) / (plain + 1)
+    assert 0.1 < (ratios < 0.75).mean() < 0.2 and np.median(ratios[ratios < 0.75]) < 0.53
+    assert ratios[26, 40] == pytest.approx(1, abs=0.05) == ratios[2, 2]
 
 
 def test_an_object_that_a_correction_turns_keeps_the_heading_in_which_it_was_lit(draft):

@@ -1,0 +1,85 @@
+// Gain maps that bodies carry in the plane that they stand on, applied to a run of pixels of one row at a time.
+//
+// A map is a row of kContactFloats: its body, its columns and rows, and a 3 x 4 matrix that takes a point of the
+// body to a column, a row and a height in meters above the plane. A texel is three gains and a flag that any is not 1.
+#pragma once
+#include "shadows.h"
+
+constexpr int kContactFloats = 15, kContactRun = 64;
+constexpr float kUnitGain = 128.0f;
+constexpr float kFullContact = 0.012f, kNoContact = 0.03f;  // meters between a pixel's surface and the plane
+constexpr float kFullUpright = 0.996f, kNoUpright = 0.94f;  // cosines of the body's tilt
+constexpr float kLeastCarrier = 0.008f;                     // meters by which a carrier's origin lies below the plane
+
+struct ContactImages {
+  const float* maps;
+  int map_count;
+  const int* starts;  // of each map, in texels
+  const unsigned char* texels;
+  const float* poses;
+  int body_count, carrier_count;
+  const float *pinholes, *depth;
+  const int* ids;
+  int width, height;
+
+  static SB_INLINE float ramp(float x, float zero, float one) { return clamped((x - zero) * (1.0f / (one - zero)), 0.0f, 1.0f); }
+
+  // Bit 2k or 2k + 1 is set if a ray meets the plane before or beyond the map on axis k, and bit 4 if it misses it.
+  static SB_INLINE int classify(Point eye, Point ray, const float* map) {
+    const float fall = -ray.z, u = eye.x * fall + ray.x * eye.z, v = eye.y * fall + ray.y * eye.z;
+    return (u < 0.0f) | (u > map[1] * fall) << 1 | (v < 0.0f) << 2 | (v > map[2] * fall) << 3 | (fall <= 0.0f) << 4;
+  }
+
+  SB_INLINE void shade_run(Index number, unsigned char* rgb) const {
+    const int across = (width - 1) / kContactRun + 1, line = int(number / across), view = line / height;
+    const int left = int(number % across) * kContactRun, length = at_most(kContactRun, width - left);
+    const Index first = Index(line) * width + left;
+    const float *camera = pinholes + 4 * view, *bodies = poses + Index(view) * body_count * 12;
+    const Point start = {(float(left) - camera[2]) / camera[0], (float(line % height) - camera[3]) / camera[1], 1.0f};
+    const Point up = {bodies[2], bodies[6], bodies[10]};
+    for (int m = 0; m < map_count; ++m) {
+      const float* map = maps + m * kContactFloats;
+      const Pose body(bodies + 12 * int(map[0])), frame(map + 3);
+      const Point eye = frame.turn.times(body.to_own_point(Point{})) + frame.shift;
+      const Point ray = frame.turn.times(body.to_own_direction(start));
+      const Point step = frame.turn.times(body.turn.x) * (1.0f / camera[0]);
+      if (eye.z <= 0.0f || (classify(eye, ray, map) & classify(eye, ray + step * float(length), map))) continue;
+      const float upright = ramp(dot(frame.turn.z, body.to_own_direction(up)), kNoUpright, kFullUpright);
+      if (upright <= 0.0f) continue;
+
+      float weights[kContactRun];
+      int places[kContactRun];
+      const float columns = map[1], rows = map[2];
+      for (int x = 0; x < length; ++x) {
+        const Point through = ray + step * float(x);
+        const float z = depth[first + x], reach = eye.z / at_least(-through.z, 1e-6f);
+        const float u = eye.x + through.x * reach, v = eye.y + through.y * reach;
+        const float weight = upright * ramp(magnitude(eye.z + through.z * z), kNoContact, kFullContact);
+        weights[x] = (u >= 0.0f) & (u < columns) & (v >= 0.0f) & (v < rows) & (z > 0.0f) ? weight : 0.0f;
+        places[x] = int(clamped(v, 0.0f, rows - 1.0f)) * int(columns) + int(clamped(u, 0.0f, columns - 1.0f));
+      }
+      const unsigned char* const own = texels + 4 * Index(starts[m]);
+      for (int x = 0; x < length; ++x) {
+        const unsigned char* const texel = own + 4 * places[x];
+        if (weights[x] <= 0.0f || !texel[3]) continue;
+        if (const int id = ids[first + x]; id != 0) {  // Of the other bodies, only one that carries this one is shaded.
+          if (id < 0 || id >= carrier_count || id == int(map[0])) continue;
+          const Point origin = body.to_own_point(Pose(bodies + 12 * id).shift);
+          if (dot(frame.turn.z, origin) + frame.shift.z > -kLeastCarrier) continue;
+        }
+        const int weight = int(weights[x] * 256.0f), unit = int(kUnitGain);
+        unsigned char* const color = rgb + 3 * (first + x);
+        SB_UNROLL for (int c = 0; c < 3; ++c) {
+          const int gain = 256 * unit + weight * (texel[c] - unit);
+          color[c] = (unsigned char)at_most((color[c] * gain + 128 * unit) >> 15, 255);
+        }
+      }
+    }
+  }
+};
+
+#define SB_CONTACT_PARAMETERS                                                                                     \
+  int count, const float *maps, int map_count, const int *starts, const unsigned char *texels, const float *poses, \
+      int body_count, int carrier_count, const float *pinholes, const float *depth, const int *ids, int width, int height
+#define SB_CONTACT \
+  ContactImages{maps, map_count, starts, texels, poses, body_count, carrier_count, pinholes, depth, ids, width, height}
