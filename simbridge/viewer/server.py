@@ -22,6 +22,7 @@ from simbridge.tasks.catalog import TASKS
 from simbridge.viewer.access import LOOPBACK, TokenRelay, format_url, needs_token
 from simbridge.viewer.animation import Playback
 from simbridge.viewer.drawing import ViserScene
+from simbridge.viewer.origins import refuse_other_origins
 from simbridge.viewer.session import SetupSession
 from simbridge.viewer.setup_page import SetupPage
 
@@ -104,7 +105,8 @@ def _make_replay_env(scene: Scene, replay: Replay, episode: Path, custom_task: s
 def _open_server(stack: ExitStack, host: str, port: int, is_public: bool) -> tuple[viser.ViserServer, str]:
     """Start viser, behind a relay if `host` is public. Return it and its URL. `stack` stops both."""
     address = (LOOPBACK, 0) if is_public else (host, port)
-    with silence_native_output():  # It prints a banner.
+    names = None if is_public else {"localhost", host.lower()}
+    with silence_native_output(), refuse_other_origins(names):  # viser prints a banner.
         server = UnsharedServer(*address, label="simbridge", verbose=False)
     stack.callback(server.stop)
     server.gui.configure_theme(show_share_button=False, show_logo=False)
