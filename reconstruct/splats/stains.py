@@ -15,6 +15,8 @@ PALETTE_SAMPLES_PER_MARGIN = 6
 CONTROL_MARGINS, CONTROL_QUANTILE = 1.5, 0.6
 CHROMA_WEIGHT = 2.5  # A surface's own texture varies mostly in brightness.
 MIN_FAINT_CONTRAST, MIN_STRONG_CONTRAST = 0.012, 0.07
+# An object brightens a surface by more than this only in a narrow fringe. Elsewhere, a lamp or the sun does.
+MAX_GLOW, FRINGE_VOXELS = 0.03, 4.0
 
 
 class Stains(NamedTuple):
@@ -41,7 +43,9 @@ def find_stains(
     known = known & ~ndimage.binary_propagation(markings & (nearness > 1), mask=markings)
     sigma = BLUR_VOXELS * voxel
     colors = blur_known(image, known, sigma)
-    contrasts = _measure_rarity(colors, known & (nearness <= 1), known & (nearness > 1), margin)
+    glows = (colors - fill_smoothly(colors, known & (nearness > 1))).mean(axis=2)
+    lit = (glows > MAX_GLOW) & (ndimage.distance_transform_edt(~hole) > FRINGE_VOXELS * voxel)
+    contrasts = _measure_rarity(colors, known & (nearness <= 1), known & (nearness > 1), margin) * ~lit
     # The same test, farther out, tells how rare the surface's own colors can be.
     control = known & (nearness > 1) & (nearness <= CONTROL_MARGINS)
     usual = _measure_rarity(colors, control, known & (nearness > CONTROL_MARGINS), margin)[control]

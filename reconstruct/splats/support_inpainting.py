@@ -28,6 +28,7 @@ CONTEXT_VOXELS, CONTEXT_MARGINS = 60.0, 3.0  # Texture is taken from the larger 
 
 # Shadows and reflected color are sought within a margin: the larger of a distance and a share of the height.
 STAIN_MARGIN_VOXELS, STAIN_MARGIN_HEIGHTS = 14.0, 0.4
+MAX_STAIN_MARGIN_VOXELS = 30.0
 MIN_STRIP_PX = 4
 
 
@@ -114,7 +115,8 @@ def _find_hole(covered: np.ndarray, feet: np.ndarray, extent: np.ndarray, sighti
 
 
 def choose_stain_margin(body: SurfacePoints, voxel: float) -> float:
-    return max(STAIN_MARGIN_VOXELS * voxel, STAIN_MARGIN_HEIGHTS * float(np.ptp(body.points[:, 2])))
+    margin = STAIN_MARGIN_HEIGHTS * float(np.ptp(body.points[:, 2]))
+    return min(max(margin, STAIN_MARGIN_VOXELS * voxel), MAX_STAIN_MARGIN_VOXELS * voxel)
 
 
 def _choose_view(

@@ -39,3 +39,11 @@ def test_a_surface_that_brightens_toward_its_rim_keeps_its_shading():
     hole = radii < 20
     stains = find_stains(image, ~hole, hole, (radii - 20) / 30, 30, 1)
     assert np.abs(stains.tints[(radii > 42) & (radii < 48)]).mean() < 0.06  # The rim is 0.14 above the floor.
+
+
+def test_a_patch_of_sunlight_beside_an_object_is_no_stain_and_a_shadow_is():
+    rows, columns = np.indices((140, 140)) - 70
+    radii = np.hypot(rows, columns)
+    image = np.dstack([0.5 + 0.3 * np.sign(columns) * (radii < 42)] * 3).astype(np.float32)
+    stains = find_stains(image, radii >= 20, radii < 20, (radii - 20) / 30, 30, 1)
+    assert stains.strong[70, 38] and not stains.strong[70, 102] and not stains.tints[70, 102].any()
