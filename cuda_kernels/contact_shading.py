@@ -1,6 +1,6 @@
 """Gain maps that bodies cast on the surface under them. csrc/common/contact_shading.h applies them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ UNIT_GAIN = 128
 RUN_PX = 64
 FULL_CONTACT_M = 0.012
 
-UPSAMPLING = 3  # The kernel reads the nearest texel, so the maps are interpolated beforehand.
+UPSAMPLING = 2  # The kernel reads the nearest texel, so the maps are interpolated beforehand.
 
 
 class ContactMap(NamedTuple):
@@ -28,11 +28,13 @@ class ContactMap(NamedTuple):
 class ContactShading:
     """The maps of some bodies, packed for the kernel.
 
-    A map shades body 0, and any of the first `carrier_count` bodies on top of which it lies. It fades out as
+    A map shades body 0, and each body with a flag in `carriers` on top of which it lies. It fades out as
     its plane leaves their surface or tilts away from body 0's z axis.
     """
 
-    def __init__(self, maps: Mapping[int, ContactMap], carrier_count: int, device: torch.device) -> None:
+    def __init__(
+        self, maps: Mapping[int, ContactMap], carriers: Sequence[bool], device: torch.device
+    ) -> None:
         rows, texels = [], []
         for body, (gains, spacing, body_from_map) in maps.items():
             fine = _upsample(gains)
@@ -43,14 +45,16 @@ class ContactShading:
         starts = np.cumsum([0, *map(len, texels)], dtype=np.int32)
         arrays = np.array(rows, np.float32), starts, np.vstack([np.zeros((0, 4), np.uint8), *texels])
         self._maps, self._starts, self._texels = (torch.from_numpy(array).to(device) for array in arrays)
-        self._carrier_count, self._last_body = carrier_count, max([carrier_count - 1, *maps])
+        self._carriers = torch.from_numpy(np.array(carriers, np.uint8)).to(device)
+        if not all(0 < body < len(carriers) for body in maps):
+            raise ValueError(f"Only the bodies from 1 to {len(carriers) - 1} can have a map.")
 
     def cast_on(self, images: CameraImages, views: Views) -> None:
         """Multiply images that were rendered from `views` by the maps, in place."""
         if images.depth.shape != (len(views), views.height, views.width):
             raise ValueError("The images were not rendered from these views.")
-        if self._last_body >= views.body_count:
-            raise ValueError(f"Contact shading needs the pose of body {self._last_body}.")
+        if len(self._carriers) != views.body_count:
+            raise ValueError(f"There are {len(self._carriers)} bodies, and {views.body_count} are posed.")
         if not len(self._maps):
             return
         backend, views = get_backend(self._maps.device), views.to(self._maps.device)
@@ -59,7 +63,7 @@ class ContactShading:
         batch_size = max(MAX_ITEMS // runs, 1)
         for part in (slice(first, first + batch_size) for first in range(0, len(views), batch_size)):
             poses, pinholes = views.camera_from_body[part].contiguous(), views.pinholes[part].contiguous()
-            cameras = (poses, views.body_count, self._carrier_count, pinholes)
+            cameras = (poses, views.body_count, self._carriers, pinholes)
             pixels = (images.depth[part], images.ids[part], views.width, views.height, images.rgb[part])
             backend.each("shade_contacts", len(poses) * runs, *maps, *cameras, *pixels)
 

@@ -71,7 +71,7 @@ def render_contact_gains(separated: SeparatedSplats, view: DepthView) -> np.ndar
         return np.ones(shape, np.float32)
     rendering, cameras = _render(separated, view)
     gray = torch.full((1, *shape), UNIT_GAIN, dtype=torch.uint8, device=device)
-    shading = ContactShading(separated.contacts, cameras.body_count, device)
+    shading = ContactShading(separated.contacts, [True] * cameras.body_count, device)
     shading.cast_on(CameraImages(gray, rendering.depth, rendering.ids), cameras)
     return np.maximum(gray[0].cpu().numpy() / np.float32(UNIT_GAIN), np.float32(MIN_GAIN))
 

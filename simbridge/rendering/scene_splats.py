@@ -19,7 +19,7 @@ from cuda_kernels.views import Views
 from reconstruct.core.transforms import make_pose, rotation_about_z
 from reconstruct.scene.contact_images import read_contact
 from reconstruct.scene.dilation import read_splats_for_rendering
-from reconstruct.scene.entities import BACKGROUND_INDEX, Entity, EntityKind, EntityTable
+from reconstruct.scene.entities import BACKGROUND_INDEX, Entity, EntityTable
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_triangles
 from reconstruct.scene.shadow_casters import fit_shadow_casters, make_lighting
@@ -61,7 +61,7 @@ class SplatBodies:
     meshes: Sequence[tuple[int, Mesh]] = ()  # Each with its body.
     hidden_bodies: Sequence[int] = ()  # Those whose splats are not drawn.
     contacts: Mapping[int, ContactMap] = field(default_factory=dict)  # By body.
-    carrier_count: int = 1  # Contact shading falls only on this many bodies, which excludes the robots.
+    carriers: Sequence[int] = ()  # The bodies besides the background on which contact shading can fall.
     _static_layers: dict[Hashable, StaticLayerCache] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -176,7 +176,8 @@ class SplatBodies:
 
     @cached_property
     def _contact_shading(self) -> ContactShading:
-        return ContactShading(self.contacts, self.carrier_count, self.gaussians.device)
+        carriers = [body in self.carriers for body in range(self.body_count)]
+        return ContactShading(self.contacts, carriers, self.gaussians.device)
 
     def _get_static_layer(self, view: Views) -> StaticLayerCache:
         pinhole, pose = view.pinholes.numpy(), view.camera_from_body.numpy()[0, 0]
@@ -206,18 +207,19 @@ def load_scene_splats(folder: Path, manifest: Manifest, device: torch.device) ->
     background = replace(background, illumination=get_illumination(manifest, scanned))
     if manifest.light is not None:
         background = replace(background, lighting=make_lighting(manifest.light), casters=[[]])
-    bodies = add_stored_splats(background, entities, entities.of_kind("object", "part"))
-    return replace(bodies, contacts=_load_contacts(entities, "object"), carrier_count=bodies.body_count)
+    return add_stored_splats(background, entities, entities.of_kind("object", "part"))
 
 
-def _load_contacts(entities: EntityTable, kind: EntityKind) -> dict[int, ContactMap]:
-    records = {entity.index: entity.entry.contact for entity in entities.of_kind(kind) if entity.entry}
-    return {index: read_contact(entities.folder, record) for index, record in records.items() if record}
+def _load_contacts(folder: Path, entities: list[Entity]) -> dict[int, ContactMap]:
+    records = {entity.index: entity.entry.contact for entity in entities if entity.entry and not entity.base}
+    return {index: read_contact(folder, record) for index, record in records.items() if record}
 
 
 def add_stored_splats(bodies: SplatBodies, entities: EntityTable, added: list[Entity]) -> SplatBodies:
     """Return `bodies` with these objects, parts or fixtures added."""
-    return bodies.add_entities({entity.index: _load_look(bodies, entities, entity) for entity in added})
+    looks = {entity.index: _load_look(bodies, entities, entity) for entity in added}
+    contacts = {**bodies.contacts, **_load_contacts(entities.folder, added)}
+    return replace(bodies.add_entities(looks), contacts=contacts, carriers=[*bodies.carriers, *looks])
 
 
 def _load_look(bodies: SplatBodies, entities: EntityTable, entity: Entity) -> BodyLook:
@@ -246,7 +248,7 @@ def _complete_background(splats: Gaussians, entities: EntityTable) -> Gaussians:
         casters = [[], *(_load_casters(folder, fixture) for fixture in fixtures)]
         poses = entities.poses()[entities.indices("background", "fixture")]
         splats = StaticShadows(light, casters, poses).cast_on(splats, np.zeros(len(splats), np.int32))
-    contacts = _load_contacts(entities, "fixture")
+    contacts = _load_contacts(folder, fixtures)
     splats = bake_contacts(splats, np.zeros(len(splats), np.int32), contacts, entities.poses())
     placed = [
         transform_splats(read_splats_for_rendering(entities, entity), entity.stored_pose)

@@ -27,7 +27,7 @@ def shade_floor(device, poses, shown=0, other_height=0.0):
     rgb = torch.full((*depth.shape, 3), GRAY, dtype=torch.uint8, device=device)
     images = CameraImages(rgb, depth, torch.full_like(depth, shown, dtype=torch.int32))
     views = Views.from_poses(INTRINSICS, np.tile(CAMERA, (len(poses), 1, 1)), WIDTH, HEIGHT, bodies)
-    ContactShading({1: CONTACT}, 3, rgb.device).cast_on(images, views)
+    ContactShading({1: CONTACT}, [True, True, True, False], rgb.device).cast_on(images, views)
     return rgb.cpu().numpy().astype(float)
 
 

@@ -6,7 +6,7 @@
 #include "shadows.h"
 
 constexpr int kContactFloats = 15, kContactRun = 64;
-constexpr float kUnitGain = 128.0f;
+constexpr int kUnitGain = 128;
 constexpr float kFullContact = 0.012f, kNoContact = 0.03f;  // meters between a pixel's surface and the plane
 constexpr float kFullUpright = 0.996f, kNoUpright = 0.94f;  // cosines of the body's tilt
 constexpr float kLeastCarrier = 0.008f;                     // meters by which a carrier's origin lies below the plane
@@ -17,12 +17,17 @@ struct ContactImages {
   const int* starts;  // of each map, in texels
   const unsigned char* texels;
   const float* poses;
-  int body_count, carrier_count;
+  int body_count;
+  const unsigned char* carriers;  // a flag for each body
   const float *pinholes, *depth;
   const int* ids;
   int width, height;
 
   static SB_INLINE float ramp(float x, float zero, float one) { return clamped((x - zero) * (1.0f / (one - zero)), 0.0f, 1.0f); }
+
+  static SB_INLINE void multiply(unsigned char& value, int gain) {
+    value = (unsigned char)at_most((unsigned(value * gain) + kUnitGain / 2) / kUnitGain, 255u);
+  }
 
   // Bit 2k or 2k + 1 is set if a ray meets the plane before or beyond the map on axis k, and bit 4 if it misses it.
   static SB_INLINE int classify(Point eye, Point ray, const float* map) {
@@ -47,31 +52,36 @@ struct ContactImages {
       const float upright = ramp(dot(frame.turn.z, body.to_own_direction(up)), kNoUpright, kFullUpright);
       if (upright <= 0.0f) continue;
 
-      float weights[kContactRun];
-      int places[kContactRun];
+      int weights[kContactRun], places[kContactRun], shaded = 0;  // A weight of 256 is 1.
+      const int owner = int(map[0]);
       const float columns = map[1], rows = map[2];
       for (int x = 0; x < length; ++x) {
         const Point through = ray + step * float(x);
         const float z = depth[first + x], reach = eye.z / at_least(-through.z, 1e-6f);
         const float u = eye.x + through.x * reach, v = eye.y + through.y * reach;
-        const float weight = upright * ramp(magnitude(eye.z + through.z * z), kNoContact, kFullContact);
-        weights[x] = (u >= 0.0f) & (u < columns) & (v >= 0.0f) & (v < rows) & (z > 0.0f) ? weight : 0.0f;
+        const int weight = int(256.0f * upright * ramp(magnitude(eye.z + through.z * z), kNoContact, kFullContact) + 0.5f);
+        weights[x] = (u >= 0.0f) & (u < columns) & (v >= 0.0f) & (v < rows) & (z > 0.0f) & (ids[first + x] != owner) ? weight : 0;
         places[x] = int(clamped(v, 0.0f, rows - 1.0f)) * int(columns) + int(clamped(u, 0.0f, columns - 1.0f));
+        shaded |= weights[x];
       }
+      if (!shaded) continue;
+      int begin = 0, end = length;
+      while (!weights[begin]) ++begin;
+      while (!weights[end - 1]) --end;
       const unsigned char* const own = texels + 4 * Index(starts[m]);
-      for (int x = 0; x < length; ++x) {
+      for (int x = begin; x < end; ++x) {
         const unsigned char* const texel = own + 4 * places[x];
-        if (weights[x] <= 0.0f || !texel[3]) continue;
+        if (!weights[x] || !texel[3]) continue;
         if (const int id = ids[first + x]; id != 0) {  // Of the other bodies, only one that carries this one is shaded.
-          if (id < 0 || id >= carrier_count || id == int(map[0])) continue;
+          if (id < 0 || id >= body_count || !carriers[id]) continue;
           const Point origin = body.to_own_point(Pose(bodies + 12 * id).shift);
           if (dot(frame.turn.z, origin) + frame.shift.z > -kLeastCarrier) continue;
         }
-        const int weight = int(weights[x] * 256.0f), unit = int(kUnitGain);
         unsigned char* const color = rgb + 3 * (first + x);
-        SB_UNROLL for (int c = 0; c < 3; ++c) {
-          const int gain = 256 * unit + weight * (texel[c] - unit);
-          color[c] = (unsigned char)at_most((color[c] * gain + 128 * unit) >> 15, 255);
+        if (weights[x] == 256) {
+          SB_UNROLL for (int c = 0; c < 3; ++c) multiply(color[c], texel[c]);
+        } else {
+          SB_UNROLL for (int c = 0; c < 3; ++c) multiply(color[c], (256 * kUnitGain + weights[x] * (texel[c] - kUnitGain) + 128) >> 8);
         }
       }
     }
@@ -80,6 +90,6 @@ struct ContactImages {
 
 #define SB_CONTACT_PARAMETERS                                                                                     \
   int count, const float *maps, int map_count, const int *starts, const unsigned char *texels, const float *poses, \
-      int body_count, int carrier_count, const float *pinholes, const float *depth, const int *ids, int width, int height
+      int body_count, const unsigned char *carriers, const float *pinholes, const float *depth, const int *ids, int width, int height
 #define SB_CONTACT \
-  ContactImages{maps, map_count, starts, texels, poses, body_count, carrier_count, pinholes, depth, ids, width, height}
+  ContactImages{maps, map_count, starts, texels, poses, body_count, carriers, pinholes, depth, ids, width, height}

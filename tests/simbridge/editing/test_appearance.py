@@ -11,6 +11,7 @@ from cuda_kernels.contact_shading import ContactMap
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import look_at
 from reconstruct.scene.contact_images import write_contact
+from reconstruct.scene.entities import EntityTable
 from reconstruct.scene.manifest import Robot, UnseenSurface
 from reconstruct.scene.reader import read_manifest
 from simbridge.editing.draft import Draft
@@ -19,6 +20,7 @@ from simbridge.editing.schema import ObjectValues, RobotChange
 from simbridge.editing.values import apply_values, rename_object
 from simbridge.rendering.robot_meshes import load_link_meshes, paint_link
 from simbridge.rendering.scene_splats import load_scene_splats
+from simbridge.rendering.visual_randomization import DISTRACTOR_SHAPES, make_randomizable_splats
 from simbridge.robots.model import PANDA
 from tests.simbridge.scenes import INTRINSICS, Thing, block, write_scene
 
@@ -64,6 +66,11 @@ def test_contact_shading_survives_a_renaming_and_fixing(draft, fixed):
     ratios = (render() + 1) / (plain + 1)
     assert 0.1 < (ratios < 0.75).mean() < 0.2 and np.median(ratios[ratios < 0.75]) < 0.53
     assert ratios[26, 40] == pytest.approx(1, abs=0.05) == ratios[2, 2]
+    splats = load_scene_splats(draft.folder, draft.manifest, torch.device("cpu"))
+    separate = make_randomizable_splats(
+        splats, {}, EntityTable(draft.folder, draft.manifest, {}, len(DISTRACTOR_SHAPES))
+    )
+    assert list(separate.contacts) == separate.carriers == [1]
 
 
 def test_an_object_that_a_correction_turns_keeps_the_heading_in_which_it_was_lit(draft):
