@@ -25,6 +25,7 @@ from reconstruct.splats.background_inpainting import inpaint_background
 from reconstruct.splats.close_ups import Focus
 from reconstruct.splats.contact_shading import estimate_contacts, render_contact_gains
 from reconstruct.splats.floaters import FloaterFinder
+from reconstruct.splats.guess_pruning import prune_guesses
 from reconstruct.splats.importing import align_splats, read_external_ply
 from reconstruct.splats.initialization import cover_depth_gaps
 from reconstruct.splats.lighting import StaticShadows, estimate_light
@@ -99,6 +100,7 @@ def train_splats(
     def finish(separated: SeparatedSplats) -> SeparatedSplats:
         separated = inpaint_background(separated, layout.surface_points, ScanCamera.from_views(views), voxel)
         posed = [trainer.apply_pose(view, index) for index, view in enumerate(views)]
+        separated = prune_guesses(separated, posed)
         contacts = estimate_contacts(separated, layout.surface_points, posed, voxel)
         separated = replace(separated, contacts=contacts)
         views[:] = [_remove_contact_shading(view, separated) for view in posed]
@@ -114,6 +116,7 @@ def train_splats(
     separated = separate_splats(trainer.splats, layout.surface_points, voxel, shadows, cameras)
     views = [prepare(view, index) for index, view in enumerate(views)]
     close_ups = {index: prepare(crop, index) for index, crop in close_ups.items()}
+    separated = prune_guesses(separated, views)
     separated = resume(
         separated, INPAINT_AT_SHARE if config.hold_out else MEASURE_AT_SHARE, "Refining splats"
     )
@@ -143,6 +146,7 @@ def import_splats(path: Path, fusion: FusedScan, layout: RigidBodies, device: to
     separated = separate_splats(splats, layout.surface_points, fused.resolution.voxel, shadows, cameras)
     separated = inpaint_background(separated, layout.surface_points, cameras, fused.resolution.voxel)
     views = [_remove_photo_shadows(view, separated, shadows) for view in frames.training]
+    separated = prune_guesses(separated, views)
     contacts = estimate_contacts(separated, layout.surface_points, views, fused.resolution.voxel)
     separated = replace(separated, contacts=contacts)
     fill = make_fill(separated, frames.training, layout)
