@@ -48,6 +48,9 @@ class Gaussians:
         return len(self.means)
 
     def __getitem__(self, rows: Tensor | slice) -> "Gaussians":
+        if isinstance(rows, Tensor) and rows.dtype == torch.bool and rows.shape == (len(self),):
+            indices = rows.nonzero()[:, 0].to(self.device)  # This is several times faster than a mask.
+            return self._map_with_marks(lambda tensor: tensor.index_select(0, indices))
         return self._map_with_marks(lambda tensor: tensor[rows])
 
     @property

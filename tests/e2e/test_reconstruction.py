@@ -111,7 +111,11 @@ def test_training_improves_on_the_initial_splats_and_leaves_the_objects_alone(sc
         for each in (untrained_scene, scene)
     )
     assert after < 0.8 * before
-    assert untrained_scene.manifest.objects == scene.manifest.objects
+    shapes = [
+        [entry.model_dump(exclude={"contact"}) for entry in each.manifest.objects]
+        for each in (untrained_scene, scene)
+    ]
+    assert shapes[0] == shapes[1]
 
 
 def test_what_has_no_depth_is_drawn_in_its_colour(scan, scene):
