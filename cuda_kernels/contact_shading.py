@@ -28,8 +28,8 @@ class ContactMap(NamedTuple):
 class ContactShading:
     """The maps of some bodies, packed for the kernel.
 
-    A map shades body 0, and each body with a flag in `carriers` on top of which it lies. It fades out as
-    its plane leaves their surface or tilts away from body 0's z axis.
+    A map shades the background (body 0), and any body under it that `carriers` flags. The map fades out as
+    its plane leaves that surface, or tilts away from the background's z axis.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ class Focus:
     """The objects' surfaces, on and around which training spends extra splats and steps."""
 
     def __init__(self, surfaces: Sequence[np.ndarray], typical_depth: float) -> None:
-        """Take as many points from each of the (N, 3) `surfaces`, so that small objects get equal effort."""
+        """Sample equally many points from each of the (N, 3) `surfaces`, so small objects count equally."""
         random, count = np.random.default_rng(0), max(MAX_FOCUS_POINTS // len(surfaces), 1)
         self._points = np.concatenate([random.choice(surface, count) for surface in surfaces])
         self._tree, self._falloff = KDTree(self._points), PRIORITY_FALLOFF_DEPTHS * typical_depth

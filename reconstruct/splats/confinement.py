@@ -48,9 +48,10 @@ class Appearance:
         return np.flatnonzero(self.surface.erode(self.seen, RIM_STEPS))
 
     def is_foreign(self, colors: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Return a mask of the splat `colors`, at the samples `rows`, that paint the backdrop on an object.
+        """Return a mask of the splat `colors`, at the samples `rows`, that show what lies behind the object.
 
-        A translucent splat does that with a color beyond the backdrop's, as seen from the object's.
+        The test covers the line from the object's color through that backdrop's and beyond it, because a
+        translucent splat must overshoot the backdrop's color to reproduce it.
         """
         own, backdrops = self.colors[rows], self.backdrops[rows]
         changes, contrasts = (colors - own)[:, None], backdrops - own[:, None]

@@ -57,7 +57,7 @@ def _find_contradicted(splats: Gaussians, views: Sequence[DepthView]) -> np.ndar
 
 
 def _sum_added_errors(splats: Gaussians, photo: Photo, baseline: Rendering) -> np.ndarray:
-    """Return (2, N) sums over each splat's pixels: of the error beyond `baseline`'s, and of its weight."""
+    """Return (2, N): each splat's weighted error in excess of `baseline`'s, and its total weight."""
     rendering = render(splats, photo.camera)
     error, baseline_error = ((each.color - photo.color).abs().mean(dim=1) for each in (rendering, baseline))
     added = (error - baseline_error) * (baseline.opacity > MIN_OPACITY)

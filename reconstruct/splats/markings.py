@@ -70,7 +70,8 @@ def _choose_direction(image: np.ndarray, layers: np.ndarray, angles: np.ndarray)
 class _Bridge:
     """The runs of a hole, along one direction, that have the same marking at both ends.
 
-    `layers` holds the masks of the hole, the markings and earlier bridges. Once turned, its rows are runs.
+    `layers` holds the masks of the hole, the markings and earlier bridges. It is rotated by `degrees`, so
+    that each run lies in one row.
     """
 
     def __init__(self, image: np.ndarray, layers: np.ndarray, degrees: float) -> None:

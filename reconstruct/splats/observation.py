@@ -41,7 +41,7 @@ class Observation(NamedTuple):
 
 
 class Coverage(NamedTuple):
-    """What splats look like along the normal of each sample."""
+    """The splats at each sample, blended along its normal."""
 
     colors: np.ndarray  # (N, 3), without view dependence
     opacities: np.ndarray  # (N,)
@@ -53,10 +53,9 @@ def observe_from_cameras(
 ) -> tuple[list[Observation], np.ndarray]:
     """Return what the cameras saw of each surface, and how visible each splat is.
 
-    A splat's visibility is the number of whole, frontal views of it that its pixels add up to.
-    `splats` are the whole scene's, and `owners` is i + 1 for those on surface i.
-    Their renders stand in for the photos, because they have one exposure and
-    agree with the splats that stay.
+    A splat's visibility is its total weight in all views, in units of one whole, frontal view of it.
+    `splats` are the whole scene's, and `owners` is i + 1 for those on surface i. Renders of these splats are
+    used instead of the photos, because the renders share one exposure and agree with the splats that stay.
     """
     discs = [make_disc_splats(s.points, s.normals, 0 * s.points, 0.6 * s.spacing) for s in surfaces]
     labels = np.repeat(np.arange(1, len(discs) + 1), [len(part) for part in discs])

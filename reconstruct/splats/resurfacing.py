@@ -68,7 +68,7 @@ def resurface_object(
 def cover_surface(splats: Gaussians, appearance: Appearance, insets: np.ndarray) -> Gaussians:
     """Return an object's own splats, discs under the gaps between them, and discs on its unseen surface.
 
-    The last are marked as inferred. No disc lies less deep than its sample's inset.
+    The discs on the unseen surface are marked as inferred. Each disc lies at least `insets` under its sample.
     """
     surface, seen, kept = appearance.surface, appearance.seen, confine_splats(splats, appearance)
     coverage = measure_coverage(kept, surface)

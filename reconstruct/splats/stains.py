@@ -29,13 +29,13 @@ def find_stains(
 ) -> Stains:
     """Find the stains that adjoin a hole: colors that are rare in the nearest surface beyond a margin.
 
-    A pattern or a strip of tape goes on beyond the margin, and so it is no stain.
+    A pattern or a strip of tape continues beyond the margin, so it does not count as a stain.
 
     Args:
         image: The (H, W, 3) surface from above.
         known: A mask of the pixels that show the surface.
         hole: A mask of the pixels that the objects hide.
-        nearness: Each pixel's distance from the objects, in margins.
+        nearness: Each pixel's distance from the objects, as a multiple of the margin.
         margin: The smallest margin, in pixels.
         voxel: The voxel size, in pixels.
     """

@@ -95,7 +95,7 @@ def _inpaint_view(background: Gaussians, view: RenderedView, occlusion: Occlusio
 
 
 def _fit_planes(rays: np.ndarray, depth: np.ndarray, context: np.ndarray) -> list[_Surface]:
-    """Fit planes to the `context` pixels by sequential RANSAC. A plane is the p with p . point = 1."""
+    """Fit planes to the `context` pixels by sequential RANSAC. Each is a vector p with p @ point = 1."""
     random, remaining, planes = np.random.default_rng(0), context.copy(), list[_Surface]()
     while len(planes) < MAX_PLANES and remaining.sum() > max(MIN_PLANE_SHARE * context.sum(), 3):
         points = random.permutation(rays[remaining] * depth[remaining, None])[:PLANE_POINTS]

@@ -51,7 +51,7 @@ class AppearanceFit(NamedTuple):
 
 
 class PhotoModel(NamedTuple):
-    """What lies between the shaded color of some pixels and the photo."""
+    """The effects that turn the shaded colors of some pixels into the photo's colors."""
 
     pixels: RobotPixels
     shadow_gains: np.ndarray  # (N, 3)
@@ -123,10 +123,11 @@ def fit_appearance(
 
 
 def _change_light(light: Illumination, params: np.ndarray) -> Illumination:
-    """Apply logarithms of factors, and then turns about x and y of the lamp and of the sky.
+    """Return the light, scaled and rotated by the fit's `params`.
 
-    The factors are for all light, the lamp, the sky, the ground and the lamp's radius, and then for the red
-    and blue of all light and of the ground's.
+    The first nine are log factors: for all light, the lamp, the sky, the ground and the lamp's radius, and
+    then for the red and blue of all light and of the ground's. The last four are the rotations of the lamp
+    and of the sky about x and y.
     """
     level, lamp, sky, ground, radius, red, blue, ground_red, ground_blue = np.exp(params[: LAMP_TURN.start])
     tint = level * np.array([red, 1, blue])

@@ -90,7 +90,7 @@ def set_backdrop(
 
 
 def update_backdrops(folder: Path, manifest: Manifest) -> Manifest:
-    """Erase the objects that have become movable from each backdrop, and delete the photos that none uses."""
+    """Erase the objects that have become movable from each backdrop, and delete unused backdrop photos."""
     cameras = []
     for camera in manifest.cameras:
         if (old := camera.backdrop) is not None and not set(_list_movable(manifest)) <= set(old.erased):

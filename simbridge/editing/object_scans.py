@@ -147,8 +147,8 @@ def _find_fault(match: Match) -> str | None:
 def _contradict(first: ScannedObject, guess: np.ndarray, one: _Fit, other: _Fit) -> bool:
     """Tell whether two fits would put different colors on the object.
 
-    One object in two poses that fill the same sides is no contradiction: they differ by a symmetry of all
-    that the scans share, as when a plain can's label on its underside is turned.
+    Two poses of one object do not contradict each other if they fill the same sides. Such poses differ only
+    by a symmetry of the surface that both scans saw, such as a rotation of a plain can about its axis.
     """
     results, masks = [], []
     for fit in (one, other):

@@ -34,7 +34,7 @@ def refuse_other_origins(names: set[str] | None) -> Iterator[None]:
 
 
 def _is_allowed(hostname: str, names: set[str] | None) -> bool:
-    """Tell whether a page's host can be trusted. Another site could point its own name at this machine."""
+    """Tell whether a page's host can be trusted. An unknown name may be DNS rebinding by another site."""
     try:
         ipaddress.ip_address(hostname)
     except ValueError:

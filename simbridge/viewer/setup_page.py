@@ -177,7 +177,7 @@ class SetupPage:
             command = shlex.join(["simbridge", "edit", str(session.scene), str(session.file.path)])
             state = format_text(f"Saved. To change the scene, run: {command}")
         else:
-            state = format_text("There are none yet.")
+            state = format_text("There are no corrections yet.")
         self._corrections.content = format_text(*lines) + state
         for button, action in self._buttons:
             button.disabled = not action.applies()
@@ -196,7 +196,7 @@ class SetupPage:
         intended = self.session.file.path
         self.session.save()
         if (path := self.session.file.path) != intended:
-            logger.warning("%s is unchanged, since its contents could not be kept with these.", intended.name)
+            logger.warning("%s was left unchanged, because it could not be merged.", intended.name)
         logger.info("Saved %s", path)
         return f"Saved {path.name}."
 
@@ -205,7 +205,7 @@ class SetupPage:
             self.session.reload()
         except InputError as error:
             raise InputError(f"Another program made a change that cannot be shown here: {error}") from error
-        return "Another program changed the scene or the file. This is how they are now."
+        return "Another program changed the scene or the file. The page shows the new version."
 
 
 @contextmanager

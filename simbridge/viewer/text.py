@@ -1,4 +1,4 @@
-"""Format text for the page. It is escaped HTML, because viser's Markdown can run what a name holds."""
+"""Format text for the page. It is escaped HTML, because viser's Markdown can run code in a name."""
 
 from html import escape
 
