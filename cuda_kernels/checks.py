@@ -8,7 +8,7 @@ import torch
 
 from cuda_kernels.known_answers.fusion import check_carving, check_fusion
 from cuda_kernels.known_answers.meshes import check_meshes
-from cuda_kernels.known_answers.shadows import check_shadows
+from cuda_kernels.known_answers.shadows import check_contact_shading, check_shadows
 from cuda_kernels.known_answers.splats import check_drawing, check_gradients, check_rendering
 from cuda_kernels.known_answers.training import check_adam, check_color_loss, check_depth_loss
 from cuda_kernels.known_answers.workload import REALISTIC_WORKLOAD, Workload
@@ -28,6 +28,7 @@ CHECKS: dict[str, Callable[[torch.device, Workload], float]] = {
     "drawing": check_drawing,
     "meshes": check_meshes,
     "shadows": check_shadows,
+    "contact shading": check_contact_shading,
     "fusion": check_fusion,
     "carving": check_carving,
 }
