@@ -1,5 +1,6 @@
 import csv
 import logging
+import re
 import shutil
 import socket
 import subprocess
@@ -66,7 +67,7 @@ def refusal(tmp_path, monkeypatch, capfd):
             main()
         printed = capfd.readouterr()
         assert (stop.value.code, printed.out) == (2, "")
-        return printed.err
+        return re.sub(r".*: \d+ s so far\n", "", printed.err)  # A busy machine also prints progress.
 
     yield run
     sys.modules.pop("attempts", None)

@@ -8,6 +8,7 @@ import pytest
 from cuda_kernels.batch_renderer import BatchRenderer
 from simbridge import InputError, evaluate
 from simbridge.policies.runner import PolicyRunner
+from simbridge.rendering.fixed_camera import PREVIEW_SIDE_PX
 from simbridge.rollout.episode import Trial
 from simbridge.rollout.failures import PHYSICAL_FAILURES
 from simbridge.rollout.rollout import run_rollout
@@ -83,9 +84,13 @@ def test_an_episode_is_the_one_that_the_environment_gives_for_its_seed(table_sce
 
 def test_cameras_are_rendered_only_when_a_policy_looks(bare_scene, monkeypatch):
     static_layers, draw = [], BatchRenderer.render
-    monkeypatch.setattr(
-        BatchRenderer, "render", lambda *given: static_layers.append(given[2]) or draw(*given)
-    )
+
+    def record(renderer, views, layer, *others):
+        if views.width > 5 * PREVIEW_SIDE_PX:  # Placing the fixed camera renders small previews.
+            static_layers.append(layer)
+        return draw(renderer, views, layer, *others)
+
+    monkeypatch.setattr(BatchRenderer, "render", record)
     evaluate(bare_scene, "reach", ["expert", sample_policies.pixel_hash_policy], episodes=1, horizon=4)
     fixed, wrist = static_layers[::2], static_layers[1::2]
     assert fixed[0] is not None and (fixed, wrist) == ([fixed[0]] * 3, [None] * 3)
