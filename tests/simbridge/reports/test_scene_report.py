@@ -121,7 +121,9 @@ def test_the_robot_shows_in_its_own_cameras(page):
     assert [each.text.split(":")[0] for each in section.all("figcaption")] == ["Start", "Grasp", "End"] * 2
     for image in section.all("img")[::2]:
         pixels = image.pixels
-        assert ((pixels.min(axis=2) > 130) & (np.ptp(pixels, axis=2) < 8)).mean() > 0.005
+        # The robot is gray in this dim light, but not the table's one gray.
+        unlike_table = np.abs(pixels.mean(axis=2) - 255 * scenes.GREY[0]) > 2
+        assert (unlike_table & (np.ptp(pixels, axis=2) < 10)).mean() > 0.01
 
 
 def test_a_bare_scene_says_what_it_lacks(empty):
