@@ -1,5 +1,7 @@
 """The scripted experts: grasps from any direction, paths around obstacles, and the pace of demonstrations."""
 
+import json
+
 import numpy as np
 import pytest
 import trimesh
@@ -79,7 +81,13 @@ def cubby(scene_of):
 @pytest.mark.slow
 @pytest.mark.parametrize(("task", "space"), [("lift", "joint_velocity"), ("pick_place", "tool_delta")])
 def test_the_expert_takes_a_bottle_out_from_under_a_roof(cubby, scene_of, open_env, task, space):
-    env = open_env(scene_of(cubby), task, "bottle", action_space=space)
+    folder = scene_of(cubby).folder
+    # The base is fixed, because the default one depends on the camera. From some, the hand brushes the cubby.
+    base = make_pose(rotation_about_z(np.pi / 6), (-0.52 * np.cos(np.pi / 6), -0.27, 0))
+    manifest = json.loads((folder / "scene.json").read_text())
+    manifest["robot"] = {"model": "panda", "scene_from_base": base.tolist(), "source": "measured"}
+    (folder / "scene.json").write_text(json.dumps(manifest))
+    env = open_env(folder, task, "bottle", action_space=space)
     env.reset(seed=1000)
     assert env.start.scene_from_target[:2, 3] == pytest.approx((0, -0.02))
     success, _, touched = run_expert(env)
