@@ -25,14 +25,8 @@ MAX_ADDED_ERROR = 0.12  # The mean color error, from 0 to 1, that a guess may ad
 
 def prune_guesses(separated: SeparatedSplats, views: Sequence[DepthView]) -> SeparatedSplats:
     """Return the splats without the inferred ones that make the renders of `views` clearly worse."""
-    kept = ~_find_contradicted(separated.splats, [view for view in views if view.color is not None])
-    return replace(
-        separated,
-        splats=select_splats(separated.splats, kept),
-        owners=separated.owners[kept],
-        frozen=separated.frozen[kept],
-        inpainted=separated.inpainted[kept],
-    )
+    photos = [view for view in views if view.color is not None]
+    return separated.select(~_find_contradicted(separated.splats, photos))
 
 
 def _find_contradicted(splats: Gaussians, views: Sequence[DepthView]) -> np.ndarray:

@@ -46,6 +46,16 @@ class SeparatedSplats:
     appearances: Sequence[Appearance] = ()  # One for each object, to which training confines it.
     contacts: Mapping[int, ContactMap] = field(default_factory=dict)  # By owner, in the scene frame.
 
+    def select(self, mask: np.ndarray) -> "SeparatedSplats":
+        """Return a copy that holds only the splats in `mask`."""
+        return replace(
+            self,
+            splats=select_splats(self.splats, mask),
+            owners=self.owners[mask],
+            frozen=self.frozen[mask],
+            inpainted=self.inpainted[mask],
+        )
+
     def extend_background(self, splats: Gaussians) -> "SeparatedSplats":
         """Return a copy that holds `splats`: the current splats, followed by new ones for the background."""
         added = (0, len(splats) - len(self.owners))
@@ -109,11 +119,7 @@ def reassign_stray_splats(
     for owner, appearance in enumerate(separated.appearances, start=1):
         strays = select_splats(splats, by_place == owner)
         owners[by_place == owner] = np.where(find_own_splats(strays, appearance), owner, DROPPED)
-    kept = owners != DROPPED
-    masks = (separated.frozen[kept], separated.inpainted[kept])
-    result = SeparatedSplats(
-        select_splats(separated.splats, kept), owners[kept], *masks, separated.appearances
-    )
+    result = replace(separated, owners=owners).select(owners != DROPPED)
     confine_objects(result, result.splats)
     return result
 

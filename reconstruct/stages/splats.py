@@ -106,7 +106,7 @@ def train_splats(
         views[:] = [_remove_contact_shading(view, separated) for view in posed]
         for index, crop in close_ups.items():
             close_ups[index] = _remove_contact_shading(trainer.apply_pose(crop, index), separated)
-        return replace(resume(separated, 1.0, "Fitting the objects' edges"), contacts=contacts)
+        return resume(separated, 1.0, "Fitting the objects' edges")
 
     def prepare(view: DepthView, index: int) -> DepthView:
         return _prepare_view(trainer.apply_pose(view, index), separated, shadows)
