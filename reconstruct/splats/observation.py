@@ -149,7 +149,7 @@ def _choose_cameras(cameras: Sequence[ScanCamera]) -> list[ScanCamera]:
 
 
 class _Tally:
-    """What the views so far have shown of one surface."""
+    """Running totals of the views' observations of one surface."""
 
     def __init__(self, surface: ObjectSurface) -> None:
         self._surface = surface

@@ -1,4 +1,4 @@
-"""What is drawn for a robot's links: their meshes, or their splats if the scan showed the robot."""
+"""Load the meshes of a robot's links for rendering, or their splats if the scan showed the robot."""
 
 from functools import cache
 from typing import TYPE_CHECKING

@@ -37,7 +37,7 @@ MAX_STATIC_LAYERS = 12
 
 
 class BodyLook(NamedTuple):
-    """What is drawn for one body, in its own frame."""
+    """The geometry that is rendered for one body, in that body's frame."""
 
     splats: Gaussians | None = None
     surfaces: np.ndarray | None = None  # With these, the splats are shaded again when the body turns.

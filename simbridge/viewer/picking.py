@@ -22,7 +22,7 @@ MAX_RAY_LENGTH_M = 5.0  # This limits the rays to the robot and to the main supp
 
 @dataclass(frozen=True)
 class Pick:
-    """What a click hit. An "unscanned" point is where a ray that hit nothing meets the plane z = 0."""
+    """The target of a click. An "unscanned" point is where a ray that hit nothing meets the plane z = 0."""
 
     kind: Literal["object", "robot", "camera", "background", "unscanned"]
     point: np.ndarray  # In the frame of the object, if it is one, or else of the scene.

@@ -1,4 +1,4 @@
-"""What the user has clicked, and the marks that show it in the scene."""
+"""Hold the user's selection, and mark it in the scene."""
 
 from dataclasses import replace
 from typing import Any

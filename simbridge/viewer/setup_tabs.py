@@ -27,7 +27,7 @@ VIEW_RETREAT_M = (0.0, -0.15, -0.3)
 
 @dataclass(frozen=True)
 class Action:
-    """What a button does. `run` gets the client that pressed it, and returns a report."""
+    """A button's action. `run` gets the client that pressed it, and returns a report."""
 
     run: Callable[[Any], str]
     applies: Callable[[], bool]

@@ -1,4 +1,4 @@
-"""What a scan saw, and which space it saw to be empty, from small renders of its splats."""
+"""Find the surfaces and the empty space that a scan saw, from small renders of its splats."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -43,7 +43,7 @@ def plain(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def room(plain):
-    """What the real camera sees without the robot and the cube: a brighter table before a striped wall."""
+    """Return a photo without the robot and the cube, of a brighter table before a striped wall."""
     view = plain.render(camera="fixed", poses={"cube": AWAY})
     stripes = np.where(np.arange(240) // 12 % 2, 60, 110)[:, None] * (1.0, 1.3, 0.6)
     return np.where(view.depth[..., None] > 0, 1.2 * view.rgb, stripes).clip(0, 255).astype(np.uint8)
